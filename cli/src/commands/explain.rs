@@ -1,0 +1,43 @@
+//! `flopgate explain`.
+
+use clap::Args;
+use flopgate_report::{Block, Document};
+use flopgate_schemas::{Error, Result, Rule};
+
+use crate::output::Output;
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  flopgate explain malformed\n  flopgate explain --format markdown")]
+pub struct Explain {
+    /// A name from a report; without one, every rule and gate is explained
+    rule: Option<String>,
+}
+
+/// Every rule and gate that any command can report.
+fn rules() -> Vec<Rule> {
+    vec![Rule::MALFORMED]
+}
+
+impl Explain {
+    pub fn run(self, output: &Output) -> Result<u8> {
+        let mut rules = rules();
+        rules.sort_by_key(|rule| rule.name);
+        let Some(asked) = self.rule else {
+            let mut document = Document::new("Rules and gates", None);
+            for rule in &rules {
+                document
+                    .section(rule.name, [rule.explanation, rule.help].map(|text| Block::Text(text.into())));
+            }
+            return output.emit(&rules, document);
+        };
+        let name = asked.to_lowercase().replace('_', "-");
+        let rule = rules.iter().find(|rule| rule.name == name).ok_or_else(|| {
+            let names: Vec<_> = rules.iter().map(|rule| rule.name).collect();
+            Error::usage(format!("no rule is named `{asked}`; the rules are: {}", names.join(", ")))
+        })?;
+        let mut document = Document::new(rule.name, None);
+        document.headline.push(rule.explanation.into());
+        document.section("What to do", [Block::Text(rule.help.into())]);
+        output.emit(rule, document)
+    }
+}

@@ -1,0 +1,93 @@
+//! Where results go and in which format.
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::{Args, ValueEnum};
+use flopgate_report::{Document, render};
+use flopgate_schemas::{Error, Judgement, Result};
+use serde::Serialize;
+
+pub const USAGE_ERROR: u8 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Markdown,
+    Junit,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Format of standard output; junit needs a command with a verdict
+    #[arg(long, global = true, value_enum, default_value = "table")]
+    format: Format,
+    #[arg(skip)]
+    command_line: String,
+}
+
+/// Joins words into a command line that a POSIX shell reads back unchanged.
+pub fn shell_line<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> String {
+    let words: Vec<S> = words.into_iter().collect();
+    shlex::try_join(words.iter().map(AsRef::as_ref)).expect("arguments cannot hold a NUL byte")
+}
+
+impl Output {
+    /// Keeps the command line for the reports that are read away from the terminal.
+    pub fn remember(&mut self, arguments: &[OsString]) {
+        let rest = arguments.iter().skip(1).map(|word| word.to_string_lossy());
+        self.command_line = shell_line(std::iter::once("flopgate".into()).chain(rest));
+    }
+
+    /// Refuses a format that the command cannot give, before any work is done.
+    pub fn check(&self, judges: bool) -> Result<()> {
+        if self.format == Format::Junit && !judges {
+            return Err(Error::usage("--format junit needs a command with a verdict"));
+        }
+        Ok(())
+    }
+
+    /// Prints one result and returns its exit code.
+    pub fn emit(&self, result: &impl Serialize, mut document: Document) -> Result<u8> {
+        if self.format != Format::Table {
+            document.reproduce.get_or_insert_with(|| self.command_line.clone());
+        }
+        let text = match (self.format, &document.judgement) {
+            (Format::Json, _) => serde_json::to_string_pretty(result).map_err(Error::usage)? + "\n",
+            (Format::Markdown, _) => render::markdown(&document),
+            (Format::Junit, Some(judgement)) => render::junit(&document.title, judgement),
+            (Format::Table | Format::Junit, _) => render::terminal(&document),
+        };
+        print(&text)?;
+        Ok(document.judgement.map_or(0, |judgement| judgement.verdict.exit_code()))
+    }
+
+    /// Reports an early stop. Rejected evidence is a verdict like any other.
+    pub fn error(&self, error: Error) -> u8 {
+        match error {
+            Error::Rejected(finding) => {
+                let judgement = Judgement::from(*finding);
+                let document = Document::new("The evidence cannot be used", Some(&judgement));
+                self.emit(&judgement, document).unwrap_or_else(|error| self.error(error))
+            }
+            Error::Usage(message) => {
+                let lines: Vec<_> = message.lines().map(render::printable).collect();
+                let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n  "));
+                USAGE_ERROR
+            }
+        }
+    }
+}
+
+/// Writes to standard output. A closed pipe is the reader's choice and keeps the exit code.
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = anstream::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::usage(format!("standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,31 @@
+//! Figures with their units.
+
+/// An integer with thousands separators.
+pub fn grouped(value: impl ToString) -> String {
+    let text = value.to_string();
+    let (sign, digits) = text.split_at(usize::from(text.starts_with('-')));
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    format!("{sign}{}", groups.join(","))
+}
+
+/// A fraction as a percentage with two decimals.
+pub fn percent(fraction: f64) -> String {
+    format!("{:.2}%", fraction * 100.0)
+}
+
+/// A duration in the unit that suits it.
+pub fn seconds(value: f64) -> String {
+    match value.abs() {
+        0.0 | 1.0.. => format!("{value:.3} s"),
+        1e-3.. => format!("{:.3} ms", value * 1e3),
+        _ => format!("{:.3} µs", value * 1e6),
+    }
+}
+
+/// A size in MiB or GiB.
+pub fn bytes(count: u64) -> String {
+    match count as f64 / f64::from(1 << 20) {
+        mib @ ..1024.0 => format!("{mib:.1} MiB"),
+        mib => format!("{:.2} GiB", mib / 1024.0),
+    }
+}

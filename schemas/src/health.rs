@@ -1,0 +1,77 @@
+//! `quality.json`: the health of one output.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::json::UniqueMap;
+
+/// The checks that apply to every video.
+pub const VIDEO_CHECKS: [&str; 5] =
+    ["frame_count", "dimensions", "fps", "no_black_frames", "no_prolonged_static_run"];
+/// The checks that apply to a model with sound.
+pub const AUDIO_CHECKS: [&str; 2] = ["audio_present_finite_nonzero", "audio_duration"];
+/// The axes of human review.
+pub const REVIEW_AXES: [&str; 5] =
+    ["prompt_following", "subject_consistency", "temporal_continuity", "detail", "audio"];
+
+/// What a request should have produced. Whatever is absent cannot be checked.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct ExpectedMedia {
+    /// The frame count, after the model's rounding.
+    pub frames: Option<u64>,
+    /// Width and height in pixels.
+    pub size: Option<[u64; 2]>,
+    /// Frames a second.
+    pub fps: Option<f64>,
+    /// Whether there must be sound.
+    pub audio: bool,
+}
+
+/// Automatic checks on a decoded output, in upstream's layout.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MediaHealth {
+    /// Each check by name; one that could not be made is absent.
+    pub checks: UniqueMap<bool>,
+    /// Whether every check holds.
+    pub automatic_passed: bool,
+    /// Frames decoded.
+    pub frames: u64,
+    /// Every distinct [width, height].
+    pub sizes: Vec<[u64; 2]>,
+    /// The average frame rate.
+    pub fps: f64,
+    /// Null without sound.
+    #[serde(default)]
+    pub audio_duration_seconds: Option<f64>,
+    /// Indices of the black frames.
+    pub black_frames: Vec<u64>,
+    /// The most static transitions in a row.
+    pub longest_static_run: u64,
+    /// Mean of each frame's sample, 0 to 255.
+    #[serde(default)]
+    pub frame_mean: Vec<f64>,
+    /// Mean absolute change from each sample to the next.
+    #[serde(default)]
+    pub adjacent_frame_difference: Vec<f64>,
+    /// Digest of the clip, or of the raw frames where there is no file.
+    #[serde(default)]
+    pub sha256: Option<String>,
+    /// Scores from a person, if any.
+    #[serde(default)]
+    pub human_review: HumanReview,
+}
+
+/// A person's scores from 1 to 5. Four on each axis accepts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HumanReview {
+    /// `pending` until someone has scored the clip.
+    pub status: String,
+    /// Null for an axis that nobody has scored.
+    pub scores: UniqueMap<Option<f64>>,
+}
+
+impl Default for HumanReview {
+    fn default() -> Self {
+        Self { status: "pending".into(), scores: REVIEW_AXES.into_iter().map(|axis| (axis, None)).collect() }
+    }
+}
