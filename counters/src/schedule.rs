@@ -1,0 +1,74 @@
+//! Sigma schedules, bit for bit as the reference implementations compute them.
+
+use crate::{Invalid, require};
+
+/// The most steps that a request may ask for.
+pub const MAX_STEPS: u64 = 1000;
+
+/// Where a sampler stops on its way from noise (1) to data (0), before shifting.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Positions {
+    /// This many evenly spaced points; calls are one fewer.
+    Uniform(u64),
+    /// The points that a DMD2 student was distilled on.
+    Pinned(&'static [f64]),
+}
+
+impl Positions {
+    /// `num_inference_steps` as the API means it: points if uniform, calls if pinned.
+    pub fn api_steps(self) -> u64 {
+        match self {
+            Self::Uniform(points) => points,
+            Self::Pinned(points) => points.len() as u64 - 1,
+        }
+    }
+
+    /// The shifted sigmas. Uniform grids round every operation to float32 and drop repeats.
+    pub fn sigmas(self, shift: f64) -> Vec<f64> {
+        let points = match self {
+            Self::Pinned(points) => {
+                return points.iter().map(|u| shift * u / (1.0 + (shift - 1.0) * u)).collect();
+            }
+            Self::Uniform(points) => points,
+        };
+        let gap = f64::from((1.0 / (points - 1) as f64) as f32);
+        // Each half of the grid is measured from its nearer end and rounded once.
+        let position =
+            |i: u64| if i < points / 2 { 1.0 - gap * i as f64 } else { gap * (points - 1 - i) as f64 };
+        let shifted = |u: f32| shift as f32 * u / (1.0 + (shift - 1.0) as f32 * u);
+        let mut sigmas: Vec<_> = (0..points).map(|i| f64::from(shifted(position(i) as f32))).collect();
+        sigmas.dedup();
+        sigmas
+    }
+}
+
+/// The video and audio sigmas of one request.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Schedule {
+    /// One more than there are calls, falling to 0.
+    pub video: Vec<f64>,
+    /// As many as for video.
+    pub audio: Vec<f64>,
+}
+
+impl Schedule {
+    /// Shifts one list of positions separately for each medium.
+    pub fn new(positions: Positions, video_shift: f64, audio_shift: f64) -> Result<Self, Invalid> {
+        let steps = positions.api_steps();
+        require!((2..=MAX_STEPS).contains(&steps), "steps must be from 2 to {MAX_STEPS}, not {steps}");
+        for shift in [video_shift, audio_shift] {
+            require!((1e-3..=1e3).contains(&shift), "a flow shift must be from 0.001 to 1000, not {shift}");
+        }
+        let schedule = Self { video: positions.sigmas(video_shift), audio: positions.sigmas(audio_shift) };
+        require!(
+            schedule.video.len() == schedule.audio.len(),
+            "at {steps} steps, shifts {video_shift} and {audio_shift} give schedules of different lengths"
+        );
+        Ok(schedule)
+    }
+
+    /// Calls of the denoiser.
+    pub fn calls(&self) -> usize {
+        self.video.len() - 1
+    }
+}
