@@ -1,9 +1,17 @@
 //! The types that pass between the runner, the evaluator and their users, and their files.
 
+pub mod contract;
+pub mod directory;
 mod error;
 pub mod fingerprint;
+pub mod h3;
 pub mod health;
 pub mod json;
+pub mod policy;
+pub mod record;
+pub mod settings;
+pub mod telemetry;
+pub mod tensors;
 mod verdict;
 
 pub use error::{Error, Result};

@@ -8,8 +8,6 @@ use serde::Serialize;
 use super::{Architecture, Lora, LoraTargets, Rows};
 use crate::{Flops, Invalid, Op, Rank, Schedule, SparseCall, SparseKind, SparseScheme, Work, require};
 
-const MAX_LORA_RANK: u64 = 4096;
-
 /// Everything that decides the count.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Job {
@@ -181,11 +179,7 @@ impl Plan {
     pub fn new(job: Job) -> Result<Self, Invalid> {
         job.architecture.validate(job.ranks)?;
         job.rows.validate()?;
-        if let Some(Lora { rank, targets }) = job.lora {
-            require!(
-                (1..=MAX_LORA_RANK).contains(&rank),
-                "a LoRA rank is from 1 to {MAX_LORA_RANK}, not {rank}"
-            );
+        if let Some(Lora { targets, .. }) = job.lora.map(Lora::validate).transpose()? {
             let pruned = job.architecture.adaln_curve_dim.is_some();
             require!(!(pruned && targets == LoraTargets::Flashgen), "FlashGen's products need dense AdaLN");
         }

@@ -63,7 +63,7 @@ impl Reference {
     pub fn most_rows(images: u64, videos: u64, sounds: u64, target: Canvas) -> Rows {
         let latents = (5 * target.frames).div_ceil(3);
         // An image has a short side of 2048 and an aspect ratio of at most 4:1. A video's area is
-        // capped at 768·1344 before each side is rounded, which can reach 1,056 rows a frame.
+        // capped at 768·1344 before each side is rounded, which stays within 1,056 rows a frame.
         let image = Self::Image(Canvas { width: 8192, height: 2048, frames: 5 });
         let video = Self::Video(Canvas { width: 1408, height: 768, frames: target.frames }, latents);
         [(image, images), (video, videos), (Self::Audio(latents), sounds)]

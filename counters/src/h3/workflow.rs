@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Positions::{self, Pinned, Uniform};
+use crate::{Invalid, require};
 
 /// The audio shift of every workflow.
 pub const AUDIO_SHIFT: f64 = 3.0;
@@ -61,6 +62,14 @@ pub struct Lora {
     pub targets: LoraTargets,
     /// Rows of each A.
     pub rank: u64,
+}
+
+impl Lora {
+    /// Refuses a rank that no adapter has.
+    pub fn validate(self) -> Result<Self, Invalid> {
+        require!((1..=4096).contains(&self.rank), "a LoRA rank is from 1 to 4096, not {}", self.rank);
+        Ok(self)
+    }
 }
 
 /// A schedule with the adapter that was distilled for it.

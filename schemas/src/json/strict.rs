@@ -23,11 +23,18 @@ pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(reader: D) -> Res
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(inline)]
-pub struct UniqueMap<V>(Map<V>);
+pub struct UniqueMap<V>(#[schemars(with = "std::collections::BTreeMap<String, V>")] Map<V>);
 
 impl<V> Default for UniqueMap<V> {
     fn default() -> Self {
         Self(Map::default())
+    }
+}
+
+impl<V> UniqueMap<V> {
+    /// For `skip_serializing_if`.
+    pub fn is_unused(&self) -> bool {
+        self.0.is_empty()
     }
 }
 

@@ -1,0 +1,106 @@
+//! How to run a workload.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::record::{CacheAlgorithm, CacheConfig, Config};
+use crate::settings::finite;
+use crate::{Error, Result};
+
+/// Where the denoiser runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceKind {
+    /// The host's cores.
+    Cpu,
+    /// NVIDIA cards.
+    Cuda,
+}
+
+/// The type of the inputs of matrix products.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// IEEE single precision.
+    Fp32,
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    Fp16,
+}
+
+/// The order of a fused QKV weight, which its shape does not show.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum QkvLayout {
+    /// Q, K and V of one head, then the next head: the official shards.
+    Interleaved,
+    /// All of Q, then K, then V: single-file exports.
+    Stacked,
+}
+
+/// The settings of `run` beyond the workload.
+#[derive(Debug, Clone, Default, Args, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct EngineOptions {
+    /// Where to run [default: cpu]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub device: Option<DeviceKind>,
+    /// Type of the matrix inputs [default: fp32 on the CPU, bf16 on CUDA]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub dtype: Option<Precision>,
+    /// Attention backend: tiled or split-kv on the CPU, cudnn or chunked on CUDA
+    #[arg(long, value_name = "NAME")]
+    pub attention: Option<String>,
+    /// Measured requests after the warmup, at least 3 [default: 3]
+    #[arg(long, value_name = "N")]
+    pub runs: Option<u32>,
+    /// Skip blocks with a step cache; the built-in engine has first-block
+    #[arg(long, value_enum, ignore_case = true)]
+    pub cache: Option<CacheAlgorithm>,
+    /// A step hits when the first block's residual has changed by less than this [default: 0.1]
+    #[arg(long, value_parser = finite, value_name = "FRACTION")]
+    pub cache_threshold: Option<f64>,
+    /// Use block-sparse attention that keeps this many video tiles for each one
+    #[arg(long, value_name = "TILES")]
+    pub sparse_top_k: Option<u32>,
+    /// Order of the fused QKV weight in a bare weights file
+    #[arg(long, value_enum, ignore_case = true)]
+    pub qkv_layout: Option<QkvLayout>,
+    /// Safetensors with input.text, input.video_noise and so on, in place of seeded inputs
+    #[arg(long, value_name = "FILE")]
+    pub inputs: Option<PathBuf>,
+}
+
+fn spelling(value: &impl ValueEnum) -> String {
+    value.to_possible_value().expect("no variant is hidden").get_name().into()
+}
+
+impl EngineOptions {
+    /// Writes these settings into the record's `config`.
+    pub fn configure(&self, config: &mut Config) -> Result<()> {
+        if self.sparse_top_k == Some(0) {
+            return Err(Error::usage("--sparse-top-k must be at least 1"));
+        }
+        if self.cache_threshold.is_some_and(|threshold| threshold < 0.0) {
+            return Err(Error::usage("--cache-threshold cannot be negative"));
+        }
+        config.device = self.device.as_ref().map(spelling);
+        config.dtype = self.dtype.as_ref().map(spelling);
+        config.attention_backend = self.attention.clone().unwrap_or_else(|| "auto".into());
+        config.sparse_top_k = self.sparse_top_k;
+        if let Some(cache) = self.cache.or(self.cache_threshold.map(|_| CacheAlgorithm::FirstBlock)) {
+            config.cache_backend = Some(cache.to_string());
+            config.cache_config = Some(match cache {
+                CacheAlgorithm::TeaCache => {
+                    CacheConfig { rel_l1_thresh: self.cache_threshold, ..CacheConfig::default() }
+                }
+                _ => CacheConfig { residual_diff_threshold: self.cache_threshold, ..CacheConfig::default() },
+            });
+        }
+        Ok(())
+    }
+}

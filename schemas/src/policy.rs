@@ -1,0 +1,165 @@
+//! What is required of a measurement. It comes from the user, never from the evidence.
+
+use std::path::Path;
+
+use clap::Args;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::{Settings, finite, overlay};
+use crate::{Error, Result};
+
+/// Limits that a policy file, a contract or a flag can set.
+#[derive(Debug, Clone, Default, PartialEq, Args, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Budgets {
+    /// Every rank's median useful TFLOP/s must be above this
+    #[arg(long, value_parser = finite, value_name = "RATE")]
+    pub min_tflops: Option<f64>,
+    /// The population CV of the timed runs must be at most this fraction, such as 0.05
+    #[arg(long, value_parser = finite, value_name = "FRACTION")]
+    pub max_cv: Option<f64>,
+    /// Every rank's peak memory must be at most this
+    #[arg(long, value_parser = finite, value_name = "GIB")]
+    pub max_memory_gib: Option<f64>,
+    /// The median denoise time must be at most this
+    #[arg(long, value_parser = finite, value_name = "SECONDS")]
+    pub max_denoise_seconds: Option<f64>,
+    /// The median time of a whole request must be at most this
+    #[arg(long, value_parser = finite, value_name = "SECONDS")]
+    pub max_request_seconds: Option<f64>,
+    /// The card's dense peak, for MFU and the plausibility check, if flopgate does not know it
+    #[arg(long, value_parser = finite, value_name = "RATE")]
+    pub peak_tflops: Option<f64>,
+}
+
+impl Budgets {
+    /// The flags that set these budgets.
+    pub fn flags(&self) -> Vec<String> {
+        let set = self.by_name().into_iter().filter_map(|(name, value)| Some((name, value?)));
+        set.flat_map(|(name, value)| [format!("--{name}"), value.to_string()]).collect()
+    }
+
+    fn by_name(&self) -> [(&'static str, Option<f64>); 6] {
+        [
+            ("min-tflops", self.min_tflops),
+            ("max-cv", self.max_cv),
+            ("max-memory-gib", self.max_memory_gib),
+            ("max-denoise-seconds", self.max_denoise_seconds),
+            ("max-request-seconds", self.max_request_seconds),
+            ("peak-tflops", self.peak_tflops),
+        ]
+    }
+
+    fn validate(&self) -> Result<()> {
+        for (name, value) in self.by_name() {
+            match value {
+                Some(value) if value < 0.0 => {
+                    return Err(Error::usage(format!("{name} cannot be negative: {value}")));
+                }
+                Some(0.0) if name == "peak-tflops" => {
+                    return Err(Error::usage("peak-tflops must be above 0"));
+                }
+                Some(value) if name == "max-cv" && value > 1.0 => {
+                    return Err(Error::usage(format!(
+                        "max-cv is a fraction; for {value}% write {}",
+                        value / 100.0
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A complete policy.
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
+pub struct Policy {
+    /// The built-in name or the file.
+    pub name: String,
+    /// The limits.
+    #[serde(flatten)]
+    pub budgets: Budgets,
+    /// Whether a record that cannot be recounted is inconclusive.
+    pub require_recount: bool,
+    /// Whether a record without media checks is inconclusive. Bad media always fails.
+    pub require_media: bool,
+    /// Whether a record without a person's scores is inconclusive. Low scores always fail.
+    pub require_human_review: bool,
+    /// The architecture that the record must have: a built-in name or a `config.json`.
+    pub model: Option<String>,
+}
+
+impl Policy {
+    /// The rules, and the recount where a plan exists.
+    pub fn valid() -> Self {
+        Self {
+            name: "valid".into(),
+            budgets: Budgets::default(),
+            require_recount: false,
+            require_media: false,
+            require_human_review: false,
+            model: None,
+        }
+    }
+
+    /// Upstream's V100 budgets, healthy media and a completed recount.
+    pub fn acceptance() -> Self {
+        let budgets = Budgets {
+            min_tflops: Some(80.0),
+            max_cv: Some(0.05),
+            max_memory_gib: Some(30.0),
+            ..Budgets::default()
+        };
+        Self {
+            name: "acceptance".into(),
+            budgets,
+            require_recount: true,
+            require_media: true,
+            ..Self::valid()
+        }
+    }
+
+    fn built_in(name: &str) -> Option<Self> {
+        [Self::acceptance(), Self::valid()].into_iter().find(|policy| policy.name.eq_ignore_ascii_case(name))
+    }
+
+    /// A built-in policy, or the TOML file at `name`.
+    pub fn load(name: &str) -> Result<Self> {
+        if let Some(policy) = Self::built_in(name) {
+            return Ok(policy);
+        }
+        let path = Path::new(name);
+        if !path.exists() {
+            return Err(Error::at(path, "no such file; the built-in policies are acceptance and valid"));
+        }
+        let mut settings = Settings::read(path)?;
+        let base = match settings.value::<String>("base")? {
+            Some(base) => Self::built_in(&base)
+                .ok_or_else(|| Error::at(path, format!("base must be acceptance or valid, not `{base}`")))?,
+            None => Self::acceptance(),
+        };
+        let policy = Self {
+            name: name.into(),
+            require_recount: settings.value("require_recount")?.unwrap_or(base.require_recount),
+            require_media: settings.value("require_media")?.unwrap_or(base.require_media),
+            require_human_review: settings
+                .value("require_human_review")?
+                .unwrap_or(base.require_human_review),
+            model: settings
+                .value::<String>("model")?
+                .map(|model| crate::contract::model_beside(path, &model)),
+            ..base
+        };
+        let budgets = settings.part()?;
+        settings.finish()?;
+        policy.with(&budgets).map_err(|error| Error::at(path, error))
+    }
+
+    /// This policy with the given budgets in place of its own.
+    pub fn with(self, budgets: &Budgets) -> Result<Self> {
+        budgets.validate()?;
+        Ok(Self { budgets: overlay(&self.budgets, budgets), ..self })
+    }
+}

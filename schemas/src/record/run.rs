@@ -1,0 +1,193 @@
+//! `run.json` and `contract.json`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Config, DENOISE, Declaration, RankRecord, Request};
+use crate::health::MediaHealth;
+use crate::json::{Open, UniqueMap, present};
+use crate::telemetry::HostUsage;
+
+/// The version that this build writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// `run.json`: one request.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Run {
+    /// Absent in upstream's files.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub format_version: Option<u32>,
+    /// Identifies one engine instance.
+    pub engine_session_id: String,
+    /// Requests that this engine had finished before.
+    pub request_index: u32,
+    /// How the engine was set up.
+    pub config: Open<Config>,
+    /// What it was asked.
+    pub request: Open<Request>,
+    /// How it ran; present exactly when `format_version` is.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub declaration: Option<Declaration>,
+    /// The index of each rank's device, as NVML numbers it.
+    pub gpus: Vec<u32>,
+    /// Each rank's device.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<DeviceInfo>,
+    /// One entry a rank; none if the engine is a black box.
+    pub ranks: Vec<RankRecord>,
+    /// What a black-box engine showed instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub opaque: Option<Opaque>,
+    /// Each rank's start.
+    pub startup: Vec<Startup>,
+    /// Unix time at dispatch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started: Option<f64>,
+    /// From dispatch until every rank has answered.
+    pub end_to_end_seconds: f64,
+    /// What the request was for.
+    pub measurement: Purpose,
+    /// What the request cost the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostUsage>,
+    /// The software that ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Open<Provenance>>,
+    /// SHA-256 of each file in a capture.
+    #[serde(default, skip_serializing_if = "UniqueMap::is_unused")]
+    pub captured_sha256: UniqueMap<String>,
+    /// Set by diagnostic scripts.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub timing_valid: Option<bool>,
+    /// Set by diagnostic scripts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timing_exclusion_reason: Option<String>,
+    /// Set by diagnostic scripts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<String>,
+}
+
+impl Run {
+    /// The slowest rank's denoise time, or what a black-box engine reported.
+    pub fn denoise_seconds(&self) -> Option<f64> {
+        let reported = || self.opaque.as_ref()?.stage_seconds.get(DENOISE).copied();
+        self.ranks.iter().map(RankRecord::denoise_seconds).reduce(f64::max).or_else(reported)
+    }
+
+    /// The health of the output, with its JSON path.
+    pub fn quality(&self) -> Option<(String, &MediaHealth)> {
+        let mut ranks = self.ranks.iter().enumerate();
+        let of_rank =
+            ranks.find_map(|(at, rank)| Some((format!("ranks[{at}].quality"), rank.quality.as_ref()?)));
+        of_rank.or_else(|| Some(("opaque.quality".into(), self.opaque.as_ref()?.quality.as_ref()?)))
+    }
+
+    /// Every rank's stage times, or those of a black-box engine.
+    pub fn stages(&self) -> impl Iterator<Item = &UniqueMap<f64>> {
+        let ranks = self.ranks.iter().map(|rank| &rank.stage_seconds);
+        ranks.chain(self.opaque.iter().map(|opaque| &opaque.stage_seconds))
+    }
+}
+
+/// What a request was for. Only one with `profiled` and `capture` false can be timed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Purpose {
+    /// It warmed the engine up.
+    pub warmup: bool,
+    /// A profiler was active.
+    pub profiled: bool,
+    /// It saved tensors for the quality gates.
+    pub capture: bool,
+}
+
+/// One rank's start.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Startup {
+    /// Whether it came up.
+    pub ready: bool,
+    /// From 0.
+    pub rank: u32,
+    /// From launch until it could serve.
+    pub startup_seconds: f64,
+}
+
+/// A processor.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DeviceInfo {
+    /// As its driver names it.
+    pub name: String,
+    /// Identifies a card whatever its index.
+    pub uuid: Option<String>,
+    /// Total memory.
+    pub memory_bytes: Option<u64>,
+}
+
+/// All that is known of a request to a black-box engine.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Opaque {
+    /// Times that the engine reported, on its own clock.
+    pub stage_seconds: UniqueMap<f64>,
+    /// The peak that the engine reported.
+    pub peak_memory_bytes: Option<u64>,
+    /// Health of the output.
+    pub quality: Option<MediaHealth>,
+}
+
+/// The software that ran. Other keys, such as library versions, are kept and compared.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Provenance {
+    /// Versions by package.
+    #[serde(default)]
+    pub versions: UniqueMap<String>,
+    /// SHA-256 by source file or tree.
+    #[serde(default)]
+    pub sources_sha256: UniqueMap<String>,
+    /// SHA-256 by weights file, checked against a lock file.
+    #[serde(default, skip_serializing_if = "UniqueMap::is_unused")]
+    pub checkpoints_sha256: UniqueMap<String>,
+    /// The commit; null without git.
+    pub git_head: Option<String>,
+    /// Porcelain lines of uncommitted changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub git_status: Option<Vec<String>>,
+}
+
+/// `contract.json`: written before the first request and again after the last.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ContractRecord {
+    /// Absent in upstream's files.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub format_version: Option<u32>,
+    /// As in every run.
+    pub config: Open<Config>,
+    /// As in every run.
+    pub request: Open<Request>,
+    /// As in every run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Open<Provenance>>,
+    /// A killed benchmark stays `running`.
+    pub state: State,
+    /// Unix seconds.
+    pub started: f64,
+    /// Why it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Unix seconds; absent while running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished: Option<f64>,
+    /// Present in a corrected copy, which is an audit and not a measurement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<serde_json::Value>,
+}
+
+/// How far a benchmark got. `completed` does not mean passed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// In progress, or killed.
+    Running,
+    /// Every request finished.
+    Completed,
+    /// It stopped with an error.
+    Failed,
+}

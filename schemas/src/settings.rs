@@ -1,0 +1,114 @@
+//! Reading the TOML files that people write, and laying flags over them.
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, json};
+
+/// The keys and values of a settings file. Each part of a command takes the keys that it knows.
+#[derive(Debug, Clone)]
+pub struct Settings<'a> {
+    path: &'a Path,
+    unread: Map<String, Value>,
+    known: Vec<String>,
+}
+
+impl<'a> Settings<'a> {
+    /// Reads a TOML file.
+    pub fn read(path: &'a Path) -> Result<Self> {
+        let bytes = json::read_bytes(path).map_err(Error::usage)?;
+        let table: toml::Table = toml::from_slice(&bytes).map_err(|error| Error::at(path, error))?;
+        Self::from_value(
+            path,
+            serde_json::to_value(Finite(&table.into())).map_err(|error| Error::at(path, error))?,
+        )
+    }
+
+    /// Wraps a table found in `path`. Keys may be spelled as flags are, and in any letter case.
+    pub fn from_value(path: &'a Path, value: Value) -> Result<Self> {
+        let Value::Object(table) = value else {
+            return Err(Error::at(path, format!("expected a table, found {value}")));
+        };
+        let mut unread = Map::new();
+        for (key, value) in table {
+            if unread.insert(key.trim().to_lowercase().replace(['-', ' '], "_"), value).is_some() {
+                return Err(Error::at(path, format!("`{key}` is set twice")));
+            }
+        }
+        Ok(Self { path, unread, known: Vec::new() })
+    }
+
+    /// The file.
+    pub fn path(&self) -> &'a Path {
+        self.path
+    }
+
+    /// Takes one key.
+    pub fn value<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
+        self.known.push(key.into());
+        let value = self.unread.shift_remove(key).map(serde_path_to_error::deserialize);
+        value.transpose().map_err(|error| Error::at(self.path, format!("{key}: {error}")))
+    }
+
+    /// Takes every key that is a field of `T`.
+    pub fn part<T: Default + Serialize + DeserializeOwned>(&mut self) -> Result<T> {
+        let names: Vec<_> = fields(&T::default()).into_iter().map(|(name, _)| name).collect();
+        let taken: Value = names.iter().filter_map(|name| self.unread.shift_remove_entry(name)).collect();
+        self.known.extend(names);
+        serde_path_to_error::deserialize(taken).map_err(|error| Error::at(self.path, error))
+    }
+
+    /// Refuses keys that nothing took: a misspelt budget must not vanish.
+    pub fn finish(self) -> Result<()> {
+        match self.unread.keys().next() {
+            Some(key) => Err(Error::at(
+                self.path,
+                format!("unknown key `{key}`; the keys are {}", self.known.join(", ")),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// JSON would turn TOML's `nan` and `inf` into null, and so switch a setting off.
+struct Finite<'a>(&'a toml::Value);
+
+impl Serialize for Finite<'_> {
+    fn serialize<S: serde::Serializer>(&self, writer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            toml::Value::Float(value) if !value.is_finite() => {
+                Err(serde::ser::Error::custom(format!("{value} is not a finite number")))
+            }
+            toml::Value::Array(items) => writer.collect_seq(items.iter().map(Finite)),
+            toml::Value::Table(table) => {
+                writer.collect_map(table.iter().map(|(key, value)| (key, Finite(value))))
+            }
+            other => other.serialize(writer),
+        }
+    }
+}
+
+fn fields(settings: &impl Serialize) -> Map<String, Value> {
+    match serde_json::to_value(settings) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("settings are structs of plain values"),
+    }
+}
+
+/// `base` with every field that `over` sets replaced. Null, false and an empty list set nothing.
+pub fn overlay<T: Serialize + DeserializeOwned>(base: &T, over: &T) -> T {
+    let mut merged = fields(base);
+    let is_set = |value: &Value| {
+        !value.is_null() && *value != false && value.as_array().is_none_or(|list| !list.is_empty())
+    };
+    merged.extend(fields(over).into_iter().filter(|(_, value)| is_set(value)));
+    serde_json::from_value(merged.into()).expect("the fields came from the same type")
+}
+
+/// For flags: `nan` and `inf` parse as floats, but no setting can be either.
+pub fn finite(text: &str) -> Result<f64, String> {
+    text.parse().ok().filter(|value: &f64| value.is_finite()).ok_or_else(|| "expected a finite number".into())
+}
