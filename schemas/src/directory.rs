@@ -23,6 +23,14 @@ pub const QUALITY: &str = "quality.json";
 pub const TELEMETRY: &str = "nvml.jsonl";
 /// One request's encoded clip.
 pub const VIDEO: &str = "video.mp4";
+/// A capture's frames, before encoding.
+pub const FRAMES: &str = "frames.npy";
+/// A capture's sound.
+pub const AUDIO: &str = "audio.wav";
+/// A capture's final latents.
+pub const LATENTS: &str = "latents.safetensors";
+/// Every file whose digest a capture records.
+pub const CAPTURED: [&str; 4] = [FRAMES, AUDIO, LATENTS, VIDEO];
 /// The most measured requests in a directory.
 pub const MAX_RUNS: u32 = 1000;
 

@@ -1,11 +1,12 @@
 //! What was asked for: the engine's configuration and the request.
 
-use flopgate_counters::h3::{Reference, Task};
+use flopgate_counters::h3::{Canvas, Reference, Task};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{AttentionAlgorithm, CacheConfig};
+use super::{AttentionAlgorithm, CacheConfig, Declaration};
+use crate::health::ExpectedMedia;
 
 /// How the engine was set up. Other keys are kept and compared, but not interpreted.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -76,6 +77,21 @@ pub struct Request {
     /// Sizes of inputs that were seeded or supplied, where no encoder ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seeded_inputs: Option<SeededInputs>,
+}
+
+impl Request {
+    /// What an engine that runs as declared should produce.
+    pub fn expected_media(&self, declaration: &Declaration) -> ExpectedMedia {
+        let Sampling { width, height, fps, .. } = self.sampling;
+        let asked = self.sampling.requested_frames();
+        let canvas = Canvas::new(width.into(), height.into(), asked).ok();
+        ExpectedMedia {
+            frames: Some(canvas.filter(|_| declaration.model.is_h3()).map_or(asked, |canvas| canvas.frames)),
+            size: Some([width.into(), height.into()]),
+            fps: Some(fps.into()),
+            audio: declaration.audio,
+        }
+    }
 }
 
 /// The shape of the output and how it is sampled.

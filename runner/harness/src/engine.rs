@@ -1,0 +1,64 @@
+//! What the protocol needs from an engine.
+
+use std::path::Path;
+
+use flopgate_schemas::Result;
+use flopgate_schemas::record::{
+    Config, Declaration, DeviceInfo, Opaque, Provenance, Purpose, RankRecord, Request,
+};
+
+use crate::Output;
+
+/// A resident generator. It stays loaded between requests.
+pub trait Engine {
+    /// What it is, which cannot change while it lives.
+    fn identity(&self) -> &Identity;
+
+    /// Serves one request and returns when every device has finished.
+    fn serve(&mut self, order: &Order<'_>) -> Result<Served>;
+}
+
+/// An engine's account of itself.
+#[derive(Debug, Clone)]
+pub struct Identity {
+    /// How it was set up.
+    pub config: Config,
+    /// How it runs. The session fills in the numbers of requests.
+    pub declaration: Declaration,
+    /// Each rank's device index, as NVML numbers cards.
+    pub gpus: Vec<u32>,
+    /// Each rank's device.
+    pub devices: Vec<DeviceInfo>,
+    /// Its software.
+    pub provenance: Provenance,
+    /// Requests that it served while it started, such as one to count operations.
+    pub earlier_requests: u32,
+    /// The process whose descendants do the work, if they are on this host.
+    pub process: Option<u32>,
+}
+
+/// One request, with what it is for.
+#[derive(Debug, Clone, Copy)]
+pub struct Order<'a> {
+    /// What to generate.
+    pub request: &'a Request,
+    /// Whether it is a warmup or a capture.
+    pub purpose: Purpose,
+    /// An empty folder for its files.
+    pub folder: &'a Path,
+}
+
+/// An engine's answer.
+#[derive(Debug, Default)]
+pub struct Served {
+    /// One entry a rank; none if the engine is a black box.
+    pub ranks: Vec<RankRecord>,
+    /// What a black box showed instead.
+    pub opaque: Option<Opaque>,
+    /// Whether a profiler was active.
+    pub profiled: bool,
+    /// What it generated.
+    pub output: Output,
+    /// The client's time until the output existed, where fetching it is no part of the request.
+    pub seconds: Option<f64>,
+}

@@ -1,0 +1,17 @@
+//! The measurement protocol, written once for every kind of engine.
+//!
+//! An [`Engine`] serves requests. A [`Session`] is one started engine, and a [`Measurement`] is the
+//! directory that its warmup and timed requests are written to. Nothing here judges.
+
+mod engine;
+mod measurement;
+mod observation;
+mod output;
+pub mod provenance;
+mod session;
+
+pub use engine::{Engine, Identity, Order, Served};
+pub use measurement::{MIN_RUNS, Measurement, Protocol, Subject, measure};
+pub use observation::{Observation, StepTime, h3_workload};
+pub use output::{Latent, Output, RawOutput, Sound};
+pub use session::Session;

@@ -1,0 +1,204 @@
+//! A measurement directory, from its first file to its last.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use flopgate_schemas::directory::{CAPTURE, CAPTURED, CONTRACT, MAX_RUNS, QUALITY, RUN, WARMUP, run_folder};
+use flopgate_schemas::health::{ExpectedMedia, MediaHealth};
+use flopgate_schemas::json::write_atomically;
+use flopgate_schemas::record::{
+    Config, ContractRecord, Declaration, FORMAT_VERSION, Purpose, Request, Run, State,
+};
+use flopgate_schemas::{Error, Result, fingerprint};
+
+use crate::session::unix_seconds;
+use crate::{Order, Output, Session};
+
+/// Fewer runs than this have no spread worth the name.
+pub const MIN_RUNS: u32 = 3;
+
+/// What to do with each engine, and the services that the runner does not own.
+pub struct Protocol<'a> {
+    /// Timed requests after the warmup; 0 leaves out the warmup too, for a capture alone.
+    pub runs: u32,
+    /// Whether an untimed request follows and saves its tensors.
+    pub capture: bool,
+    /// Checks the health of an output. It is called outside timed spans.
+    pub inspect: &'a dyn Fn(&Output, &ExpectedMedia) -> Result<Option<MediaHealth>>,
+    /// Told of each request's folder before it starts, outside timed spans.
+    pub progress: &'a dyn Fn(&Path),
+}
+
+impl Protocol<'_> {
+    /// The number of timed requests, if it is one that can be evaluated.
+    pub fn timed_runs(asked: Option<u32>) -> Result<u32> {
+        match asked.unwrap_or(MIN_RUNS) {
+            runs @ MIN_RUNS..=MAX_RUNS => Ok(runs),
+            runs => Err(Error::usage(format!("--runs must be from {MIN_RUNS} to {MAX_RUNS}, not {runs}"))),
+        }
+    }
+
+    /// Requests for one subject.
+    pub fn requests(&self) -> u32 {
+        self.runs + u32::from(self.runs > 0) + u32::from(self.capture)
+    }
+}
+
+/// A directory being written. Until it is completed, its state makes the evaluator reject it.
+#[derive(Debug)]
+pub struct Measurement {
+    root: PathBuf,
+    contract: ContractRecord,
+}
+
+fn taken(root: &Path) -> Error {
+    Error::at(root, "already exists, and a measurement is never overwritten; choose a new directory")
+}
+
+impl Measurement {
+    /// Fails early, before a slow start, if `root` could not be created.
+    pub fn check_free(root: &Path) -> Result<()> {
+        if root.symlink_metadata().is_ok() { Err(taken(root)) } else { Ok(()) }
+    }
+
+    /// Creates `root` and any parents. Of two processes that try at once, one fails.
+    pub fn create_folder(root: &Path) -> Result<()> {
+        let parent = root.parent().unwrap_or(root);
+        fs::create_dir_all(parent).map_err(|error| Error::at(parent, error))?;
+        fs::create_dir(root).map_err(|error| match error.kind() {
+            ErrorKind::AlreadyExists => taken(root),
+            _ => Error::at(root, error),
+        })
+    }
+
+    /// Creates `root` with a contract in the state `running`.
+    pub fn create(root: &Path, config: &Config, request: &Request) -> Result<Self> {
+        Self::create_folder(root)?;
+        let contract = ContractRecord {
+            format_version: Some(FORMAT_VERSION),
+            config: config.clone().into(),
+            request: request.clone().into(),
+            provenance: None,
+            state: State::Running,
+            started: unix_seconds(),
+            error: None,
+            finished: None,
+            audit: None,
+        };
+        let measurement = Self { root: root.to_owned(), contract };
+        measurement.save().map(|()| measurement)
+    }
+
+    /// The directory.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn save(&self) -> Result<()> {
+        write_atomically(&self.root.join(CONTRACT), &self.contract)
+    }
+
+    /// Records why the measurement stopped, and hands the cause back.
+    pub fn fail(&mut self, cause: Error) -> Error {
+        self.contract.state = State::Failed;
+        self.contract.error = Some(cause.to_string());
+        self.contract.finished = Some(unix_seconds());
+        // If this fails too, as on a full disk, the state stays `running`, which is also rejected.
+        let _ = self.save();
+        cause
+    }
+
+    fn complete(&mut self, session: &Session) -> Result<()> {
+        self.contract.config = session.identity().config.clone().into();
+        self.contract.provenance = Some(session.identity().provenance.clone().into());
+        self.contract.state = State::Completed;
+        self.contract.finished = Some(unix_seconds());
+        self.save()
+    }
+}
+
+/// An engine and the directory for its requests.
+pub struct Subject<'a> {
+    /// The engine.
+    pub session: &'a mut Session,
+    /// Its directory.
+    pub measurement: Measurement,
+}
+
+/// Runs the protocol. Two subjects take turns as A B B A, so that drift favours neither.
+pub fn measure(subjects: &mut [Subject<'_>], protocol: &Protocol<'_>) -> Result<()> {
+    let declarations: Vec<_> =
+        subjects.iter().map(|subject| subject.session.declaration(protocol.runs)).collect();
+    let warmup = (protocol.runs > 0).then(|| (WARMUP.into(), Purpose { warmup: true, ..Purpose::default() }));
+    let timed = (1..=protocol.runs).map(|number| (run_folder(number), Purpose::default()));
+    let capture = protocol.capture.then(|| {
+        let folder = if protocol.runs > 0 { CAPTURE } else { "" };
+        (folder.into(), Purpose { capture: true, ..Purpose::default() })
+    });
+
+    let all_rounds = || {
+        for (round, (folder, purpose)) in warmup.into_iter().chain(timed).chain(capture).enumerate() {
+            let mut turns: Vec<_> = subjects.iter_mut().zip(&declarations).collect();
+            if round % 2 == 0 && round > 0 {
+                turns.reverse();
+            }
+            for (subject, declaration) in turns {
+                subject.serve(&folder, purpose, declaration, protocol)?;
+            }
+        }
+        subjects.iter_mut().try_for_each(|subject| subject.measurement.complete(subject.session))
+    };
+    all_rounds()
+        .map_err(|cause| subjects.iter_mut().fold(cause, |cause, subject| subject.measurement.fail(cause)))
+}
+
+impl Subject<'_> {
+    fn serve(
+        &mut self,
+        folder: &str,
+        purpose: Purpose,
+        declaration: &Declaration,
+        protocol: &Protocol<'_>,
+    ) -> Result<()> {
+        let folder = self.measurement.root.join(folder);
+        fs::create_dir_all(&folder).map_err(|error| Error::at(&folder, error))?;
+        (protocol.progress)(&folder);
+        let request = &self.measurement.contract.request;
+        let (mut run, output) =
+            self.session.serve(&Order { request, purpose, folder: &folder }, declaration)?;
+
+        if let Some(health) = (protocol.inspect)(&output, &request.expected_media(declaration))? {
+            write_atomically(&folder.join(QUALITY), &health)?;
+            attach(&mut run, health);
+        }
+        if purpose.capture {
+            if let Output::Raw(raw) = &output {
+                raw.save(&folder)?;
+            }
+            for name in CAPTURED.into_iter().filter(|name| folder.join(name).is_file()) {
+                let path = folder.join(name);
+                let digest = fingerprint::of_file(&path).map_err(|error| Error::at(&path, error))?;
+                run.captured_sha256.insert(name.into(), digest);
+            }
+            if run.captured_sha256.is_empty() {
+                return Err(Error::at(&folder, format!("the engine wrote none of {}", CAPTURED.join(", "))));
+            }
+        }
+        write_atomically(&folder.join(RUN), &run)
+    }
+}
+
+fn attach(run: &mut Run, health: MediaHealth) {
+    match run.ranks.iter_mut().find(|rank| rank.rank == 0) {
+        Some(first) => {
+            let size = health.sizes.first();
+            first.frames = Some(health.frames as u32);
+            first.width = size.map(|size| size[0] as u32);
+            first.height = size.map(|size| size[1] as u32);
+            first.fps = Some(health.fps);
+            first.quality = Some(health);
+        }
+        None => run.opaque.get_or_insert_default().quality = Some(health),
+    }
+}
