@@ -29,6 +29,27 @@ pub struct Tensor<'a> {
     pub bytes: &'a [u8],
 }
 
+impl Tensor<'_> {
+    /// The elements, unless their type is complex or narrower than 16-bit floats.
+    pub fn values(&self) -> Option<Vec<f64>> {
+        fn decode<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f64) -> Vec<f64> {
+            bytes.as_chunks().0.iter().map(|&element| value(element)).collect()
+        }
+        Some(match self.dtype {
+            Dtype::F64 => decode(self.bytes, f64::from_le_bytes),
+            Dtype::F32 => decode(self.bytes, |bytes| f32::from_le_bytes(bytes).into()),
+            Dtype::F16 => decode(self.bytes, |bytes| half::f16::from_le_bytes(bytes).into()),
+            Dtype::BF16 => decode(self.bytes, |bytes| half::bf16::from_le_bytes(bytes).into()),
+            Dtype::I64 => decode(self.bytes, |bytes| i64::from_le_bytes(bytes) as f64),
+            Dtype::I32 => decode(self.bytes, |bytes| i32::from_le_bytes(bytes).into()),
+            Dtype::I16 => decode(self.bytes, |bytes| i16::from_le_bytes(bytes).into()),
+            Dtype::U16 => decode(self.bytes, |bytes| u16::from_le_bytes(bytes).into()),
+            Dtype::U8 => decode(self.bytes, |[byte]| byte.into()),
+            _ => return None,
+        })
+    }
+}
+
 impl TensorFile {
     /// Maps `path` and checks its header against its length.
     #[allow(unsafe_code)]

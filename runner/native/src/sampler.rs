@@ -1,0 +1,106 @@
+//! One rank's denoise: the Euler steps along both schedules, between two barriers.
+
+use std::time::Instant;
+
+use flopgate_counters::h3::Architecture;
+use flopgate_counters::{Ledger, Schedule};
+use flopgate_harness::StepTime;
+use flopgate_schemas::Result;
+
+use crate::device::{Device, Matrix, Storage};
+use crate::group::Member;
+use crate::hooks::Hooks;
+use crate::inputs::Inputs;
+use crate::layout::Kind;
+use crate::model::{FirstBlockCache, Pass, State, Transformer};
+
+/// How to sample, beyond what the request says.
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    pub hooks: bool,
+    pub text_once: bool,
+    pub cache_threshold: Option<f64>,
+    pub sparse_top_k: Option<u32>,
+}
+
+/// One request, as every rank sees it.
+pub struct Task<'a> {
+    pub model: &'a Architecture,
+    pub inputs: &'a Inputs,
+    pub rotation: Vec<f32>,
+    pub schedule: &'a Schedule,
+    pub options: Options,
+}
+
+/// One rank's result.
+pub struct Sampled {
+    pub ledger: Option<Ledger>,
+    pub step_times: Vec<StepTime>,
+    pub seconds: f64,
+    pub peak_bytes: u64,
+    /// The target video rows and audio rows; rank 0 only.
+    pub rows: Option<[Vec<f32>; 2]>,
+}
+
+impl Task<'_> {
+    pub fn sample<D: Device>(
+        &self,
+        device: &D,
+        transformer: &Transformer<D>,
+        group: &Member,
+    ) -> Result<Sampled> {
+        device.take_peak_bytes();
+        let mut state = self.upload(device)?;
+        let hooks = Hooks(self.options.hooks.then(|| Ledger::new(group.rank())));
+        let mut pass = Pass { device, group, hooks };
+        let targets = [Kind::ConditionVideo, Kind::ConditionAudio].map(|kind| state.layout.count(kind));
+        let barrier = || device.synchronize().and_then(|()| group.exchange(()));
+
+        barrier()?;
+        let clock = Instant::now();
+        let mut marks = vec![(Instant::now(), device.mark()?)];
+        let Schedule { video, audio } = self.schedule;
+        for (video, audio) in video.windows(2).zip(audio.windows(2)) {
+            pass.hooks.begin_step();
+            let velocity = transformer.call(&mut pass, &mut state, [video[0], audio[0]])?;
+            // H3's velocity points towards the data.
+            device.add_scaled(&mut state.video, targets[0], &velocity[0], (video[0] - video[1]) as f32)?;
+            device.add_scaled(&mut state.audio, targets[1], &velocity[1], (audio[0] - audio[1]) as f32)?;
+            marks.push((Instant::now(), device.mark()?));
+        }
+        barrier()?;
+        let seconds = clock.elapsed().as_secs_f64();
+
+        let step_time = |[start, end]: &[(Instant, D::Mark); 2]| {
+            let device_seconds = device.seconds_between(&start.1, &end.1)?;
+            Ok(StepTime { host_seconds: (end.0 - start.0).as_secs_f64(), device_seconds })
+        };
+        let download = |medium: &D::Matrix, first| device.download(medium.rows(first..medium.shape()[0]));
+        let rows = || -> Result<_> {
+            Ok([download(&state.video, targets[0])?, download(&state.audio, targets[1])?])
+        };
+        Ok(Sampled {
+            ledger: pass.hooks.0,
+            step_times: marks.array_windows().map(step_time).collect::<Result<_>>()?,
+            seconds,
+            peak_bytes: device.take_peak_bytes(),
+            rows: (group.rank().index == 0).then(rows).transpose()?,
+        })
+    }
+
+    fn upload<D: Device>(&self, device: &D) -> Result<State<'_, D>> {
+        let Self { model, inputs, options, .. } = self;
+        let upload = |values: &[f32], width: u64| device.upload_f32(values, width as usize, Storage::Wide);
+        Ok(State {
+            layout: &inputs.layout,
+            text: upload(&inputs.text, model.text_dim)?,
+            video: upload(&inputs.video, model.video_width())?,
+            audio: upload(&inputs.audio, model.audio_channels)?,
+            rotation: upload(&self.rotation, 6 * model.rope_frequencies)?,
+            tiles: options.sparse_top_k.map(|top_k| inputs.layout.tiles(top_k as usize)),
+            cache: options.cache_threshold.map(FirstBlockCache::new),
+            text_once: options.text_once,
+            refined_text: None,
+        })
+    }
+}

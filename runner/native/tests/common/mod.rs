@@ -1,0 +1,93 @@
+#![allow(dead_code)]
+
+use std::path::{Path, PathBuf};
+
+use flopgate_counters::h3::Plan;
+use flopgate_harness::{Order, Output, RawOutput, Served};
+use flopgate_native::Native;
+use flopgate_schemas::Result;
+use flopgate_schemas::contract::Contract;
+use flopgate_schemas::record::Purpose;
+use flopgate_schemas::settings::Settings;
+use flopgate_schemas::tensors::TensorFile;
+use serde_json::{Value, json};
+
+pub fn tiny(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/tiny").join(name)
+}
+
+pub fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
+
+pub fn prepare(keys: &Value) -> Result<Native> {
+    let mut settings = Settings::from_value(Path::new("test"), keys.clone())?;
+    let contract = Contract::take(&mut settings)?;
+    settings.finish()?;
+    Native::prepare(&contract)
+}
+
+pub fn serve(native: Native) -> Result<Served> {
+    let request = native.setup().request.clone();
+    native.start()?.serve(&Order { request: &request, purpose: Purpose::default(), folder: Path::new("") })
+}
+
+pub fn run(keys: &Value) -> Served {
+    serve(prepare(keys).unwrap()).unwrap()
+}
+
+pub fn raw(served: &Served) -> &RawOutput {
+    let Output::Raw(raw) = &served.output else { panic!("no output") };
+    raw
+}
+
+pub fn largest_difference(a: &Served, b: &Served) -> f32 {
+    let values = |served| raw(served).latents.iter().flat_map(|latent| &latent.values);
+    values(a).zip(values(b)).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+pub fn assert_matches_plan(keys: &Value, served: &Served) {
+    let plan = Plan::new(prepare(keys).unwrap().setup().job()).unwrap();
+    assert_eq!(served.ranks.len() as u64, plan.job().ranks);
+    for rank in &served.ranks {
+        let count = plan.count(rank.rank.into());
+        assert_eq!(rank.denoise_flops_by_layer.len(), plan.layers().len(), "{keys}");
+        for (layer, work) in plan.layers().iter().zip(&count.by_layer) {
+            let redundant = rank.redundant_flops_by_layer.get(&layer.name).map_or(0, |flops| flops.0);
+            let hooked = (rank.denoise_flops_by_layer[&layer.name].0, redundant);
+            assert_eq!(hooked, (work.useful, work.redundant), "{} of {keys}", layer.name);
+        }
+        let by_step: Vec<_> = rank.denoise_steps.iter().map(|step| step.useful_flops.0).collect();
+        assert_eq!(by_step, count.by_step.iter().map(|work| work.useful).collect::<Vec<_>>(), "{keys}");
+    }
+}
+
+/// The six cases that diffusers computed, as contract keys.
+pub fn tiny_cases() -> Vec<Value> {
+    let adapter = |workflow, file| json!({"workflow": workflow, "adapter": tiny(file)});
+    let cases = [
+        ("t2va", json!({"steps": 5})),
+        ("t2va-lightx2v", adapter("lightx2v-4", "adapters/lightx2v.safetensors")),
+        ("t2va-flashgen", adapter("flashgen", "adapters/flashgen.safetensors")),
+        ("t2va-fasth3-schedule", json!({"workflow": "fasth3"})),
+        ("fl2va", json!({"steps": 5})),
+        ("ref2va", json!({"steps": 5})),
+    ];
+    let inputs = |name| tiny(&format!("cases/{name}.safetensors"));
+    cases.map(|(name, keys)| with(json!({"model": tiny(""), "inputs": inputs(name)}), keys)).to_vec()
+}
+
+pub fn assert_matches_diffusers(keys: &Value, tolerance: f64) {
+    let served = run(keys);
+    let file = TensorFile::open(Path::new(keys["inputs"].as_str().unwrap())).unwrap();
+    assert_eq!(raw(&served).latents.len(), 2);
+    for latent in &raw(&served).latents {
+        let expected = file.get(&format!("denoise.{}", latent.name)).unwrap();
+        assert_eq!(latent.shape, expected.shape);
+        for (&ours, theirs) in latent.values.iter().zip(expected.values().unwrap()) {
+            assert!((f64::from(ours) - theirs).abs() < tolerance, "{ours} for {theirs} in {keys}");
+        }
+    }
+    assert_matches_plan(keys, &served);
+}
