@@ -1,5 +1,6 @@
 //! The names inside a measurement directory, and reading one without trusting it.
 
+use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -37,6 +38,25 @@ pub const MAX_RUNS: u32 = 1000;
 /// The folder of a measured request, counted from 1.
 pub fn run_folder(number: u32) -> String {
     format!("run-{number}")
+}
+
+fn taken(root: &Path) -> Error {
+    Error::at(root, "already exists, and results are never overwritten; choose a new directory")
+}
+
+/// Fails early, before a slow start, if [`create`] would.
+pub fn check_free(root: &Path) -> Result<()> {
+    if root.symlink_metadata().is_ok() { Err(taken(root)) } else { Ok(()) }
+}
+
+/// Creates `root` and any parents. Of two processes that try at once, one fails.
+pub fn create(root: &Path) -> Result<()> {
+    let parent = root.parent().unwrap_or(root);
+    fs::create_dir_all(parent).map_err(|error| Error::at(parent, error))?;
+    fs::create_dir(root).map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => taken(root),
+        _ => Error::at(root, error),
+    })
 }
 
 /// Raised for anything in a directory that is not a plain file inside it.

@@ -5,11 +5,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::UniqueMap;
 
-/// The checks that apply to every video.
-pub const VIDEO_CHECKS: [&str; 5] =
-    ["frame_count", "dimensions", "fps", "no_black_frames", "no_prolonged_static_run"];
-/// The checks that apply to a model with sound.
-pub const AUDIO_CHECKS: [&str; 2] = ["audio_present_finite_nonzero", "audio_duration"];
 /// The axes of human review.
 pub const REVIEW_AXES: [&str; 5] =
     ["prompt_following", "subject_consistency", "temporal_continuity", "detail", "audio"];
@@ -59,6 +54,39 @@ pub struct MediaHealth {
     /// Scores from a person, if any.
     #[serde(default)]
     pub human_review: HumanReview,
+}
+
+/// Whether two frame rates are the same, as containers round them.
+pub fn same_rate(a: f64, b: f64) -> bool {
+    (a - b).abs() < 0.001
+}
+
+impl MediaHealth {
+    /// Each check that applies, under upstream's name, as far as the figures decide it.
+    ///
+    /// They cannot show that sound is finite and not silent, only that there is some.
+    pub fn checks_from_figures(&self, expected: &ExpectedMedia) -> Vec<(&'static str, bool)> {
+        let (frames, fps) = (expected.frames.unwrap_or(self.frames), expected.fps.unwrap_or(self.fps));
+        let sound = expected.audio.then_some(self.audio_duration_seconds);
+        let checks = [
+            ("frame_count", expected.frames.map(|frames| self.frames == frames)),
+            ("dimensions", expected.size.map(|size| self.sizes == [size])),
+            ("fps", expected.fps.map(|fps| same_rate(self.fps, fps))),
+            (
+                "audio_present_finite_nonzero",
+                sound.map(|seconds| seconds.is_some_and(|seconds| seconds > 0.0)),
+            ),
+            (
+                "audio_duration",
+                sound.map(|seconds| {
+                    seconds.is_some_and(|seconds| (seconds - frames as f64 / fps).abs() < 0.15)
+                }),
+            ),
+            ("no_black_frames", Some(self.black_frames.is_empty())),
+            ("no_prolonged_static_run", Some((self.longest_static_run as f64) < fps)),
+        ];
+        checks.into_iter().filter_map(|(name, holds)| Some((name, holds?))).collect()
+    }
 }
 
 /// A person's scores from 1 to 5. Four on each axis accepts.

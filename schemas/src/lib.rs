@@ -7,11 +7,13 @@ pub mod fingerprint;
 pub mod h3;
 pub mod health;
 pub mod json;
+pub mod layer_map;
 pub mod policy;
 pub mod record;
 pub mod settings;
 pub mod telemetry;
 pub mod tensors;
+pub mod units;
 mod verdict;
 
 pub use error::{Error, Result};

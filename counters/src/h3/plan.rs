@@ -28,12 +28,25 @@ pub struct Job {
 }
 
 /// A transformer block.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Block {
     /// Runs on the text rows.
     Refiner(u64),
     /// Runs on the packed sequence.
     Main(u64),
+}
+
+impl Block {
+    /// The block that is displayed as `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        let (prefix, digits) = name.rsplit_once('.')?;
+        let index = digits.parse().ok().filter(|_| digits == "0" || !digits.starts_with(['0', '+']))?;
+        match prefix {
+            "token_refiner.blocks" => Some(Self::Refiner(index)),
+            "blocks" => Some(Self::Main(index)),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Block {

@@ -5,7 +5,6 @@
 
 mod document;
 pub mod render;
-pub mod units;
 pub mod views;
 
 pub use document::{Block, Chart, ChartKind, Document, Section, Series, Table};

@@ -1,10 +1,11 @@
 //! A measurement directory, from its first file to its last.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use flopgate_schemas::directory::{CAPTURE, CAPTURED, CONTRACT, MAX_RUNS, QUALITY, RUN, WARMUP, run_folder};
+use flopgate_schemas::directory::{
+    self, CAPTURE, CAPTURED, CONTRACT, MAX_RUNS, QUALITY, RUN, WARMUP, run_folder,
+};
 use flopgate_schemas::health::{ExpectedMedia, MediaHealth};
 use flopgate_schemas::json::write_atomically;
 use flopgate_schemas::record::{
@@ -52,29 +53,10 @@ pub struct Measurement {
     contract: ContractRecord,
 }
 
-fn taken(root: &Path) -> Error {
-    Error::at(root, "already exists, and a measurement is never overwritten; choose a new directory")
-}
-
 impl Measurement {
-    /// Fails early, before a slow start, if `root` could not be created.
-    pub fn check_free(root: &Path) -> Result<()> {
-        if root.symlink_metadata().is_ok() { Err(taken(root)) } else { Ok(()) }
-    }
-
-    /// Creates `root` and any parents. Of two processes that try at once, one fails.
-    pub fn create_folder(root: &Path) -> Result<()> {
-        let parent = root.parent().unwrap_or(root);
-        fs::create_dir_all(parent).map_err(|error| Error::at(parent, error))?;
-        fs::create_dir(root).map_err(|error| match error.kind() {
-            ErrorKind::AlreadyExists => taken(root),
-            _ => Error::at(root, error),
-        })
-    }
-
     /// Creates `root` with a contract in the state `running`.
     pub fn create(root: &Path, config: &Config, request: &Request) -> Result<Self> {
-        Self::create_folder(root)?;
+        directory::create(root)?;
         let contract = ContractRecord {
             format_version: Some(FORMAT_VERSION),
             config: config.clone().into(),

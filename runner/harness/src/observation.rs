@@ -4,7 +4,7 @@ use flopgate_counters::{Ledger, SparseWork, StepLedger, Work};
 use flopgate_schemas::h3::H3Request;
 use flopgate_schemas::json::UniqueMap;
 use flopgate_schemas::record::{
-    AttentionAlgorithm, DenoiseWorkload, Exact, RankRecord, SparseLayer, Step, accounting_id,
+    AttentionAlgorithm, Declaration, DenoiseWorkload, Exact, RankRecord, SparseLayer, Step, accounting_id,
 };
 
 /// How long one step took.
@@ -56,7 +56,7 @@ pub fn h3_workload(request: &H3Request, used_length: u64, blocks: u64) -> Denois
 
 impl Observation {
     /// The rank's entry in `run.json`.
-    pub fn into_record(mut self) -> RankRecord {
+    pub fn into_record(mut self, declaration: &Declaration) -> RankRecord {
         let workload = &mut self.workload;
         workload.work_accounting =
             accounting_id(workload.attention_algorithm, workload.cache_algorithm).into();
@@ -82,7 +82,7 @@ impl Observation {
                 .collect(),
             padding_denoise_flops: Some(Exact(total.padding)),
             denoise_steps: timed_steps
-                .map(|((step, &time), index)| step_record(index, step, time, &self.workload))
+                .map(|((step, &time), index)| step_record(index, step, time, &self.workload, declaration))
                 .collect(),
             denoise_workload: self.workload.into(),
             denoise_executed_blocks: blocks,
@@ -104,13 +104,21 @@ impl Observation {
     }
 }
 
-fn step_record(index: u32, step: &StepLedger, time: StepTime, workload: &DenoiseWorkload) -> Step {
+fn step_record(
+    index: u32,
+    step: &StepLedger,
+    time: StepTime,
+    workload: &DenoiseWorkload,
+    declaration: &Declaration,
+) -> Step {
     let (total, mut sparse) = (step.total(), SparseWork::default());
     step.sparse.values().for_each(|layer| sparse.add(layer));
     let executed = step.blocks.len() as u32;
     // Without a cache, blocks that are absent are the evaluator's to explain.
     let skipped = match workload.cache_algorithm {
-        Some(_) => (workload.blocks_per_call * step.calls as u32).saturating_sub(executed),
+        Some(_) => {
+            (declaration.blocks_due(workload.blocks_per_call, index as usize) as u32).saturating_sub(executed)
+        }
         None => 0,
     };
     let mut names = step.blocks.clone();

@@ -77,6 +77,7 @@ impl Session {
             timing_valid: None,
             timing_exclusion_reason: None,
             mode: None,
+            audit: None,
         };
         self.served += 1;
         Ok((run, served.output))

@@ -132,7 +132,7 @@ impl<D: Device> Engine for Resident<D> {
                 kernels: self.kernels.clone(),
                 uncounted: Vec::new(),
             };
-            Some(observation.into_record())
+            Some(observation.into_record(&self.identity.declaration))
         });
         Ok(Served { ranks: records.collect(), output, ..Served::default() })
     }

@@ -13,6 +13,7 @@ pub use engine::{DeviceKind, EngineOptions, Precision, QkvLayout};
 pub use model::ModelSource;
 pub(crate) use model::model_beside;
 use schemars::JsonSchema;
+pub use upstream::fill_upstream_defaults;
 pub use workload::{Setup, Workload};
 
 use crate::policy::Budgets;
@@ -36,7 +37,7 @@ pub struct Contract {
 impl Contract {
     /// Reads TOML, or upstream's JSON if the name ends in `.json`. Paths are relative to the file.
     pub fn read(path: &Path) -> Result<Self> {
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        if crate::json::is_named(path) {
             return upstream::read(path).map_err(Error::usage);
         }
         let mut settings = Settings::read(path)?;

@@ -18,15 +18,16 @@ struct File {
     declaration: Option<Declaration>,
 }
 
-/// `given` over `defaults`, as upstream's data classes do it.
-fn with_defaults(mut defaults: Value, given: Map<String, Value>) -> Value {
-    for (key, value) in given {
-        defaults[&key] = match (defaults[&key].take(), value) {
-            (inner @ Value::Object(_), Value::Object(value)) => with_defaults(inner, value),
-            (_, value) => value,
-        };
-    }
-    defaults
+/// Gives the omitted keys of a file's `config` and `request` the values that upstream would.
+pub fn fill_upstream_defaults(file: &mut Value) {
+    let defaults = json!({
+        "config": {"model": "h3", "tensor_parallel_size": 4, "attention_backend": "auto"},
+        "request": {"prompt": "", "sampling": {
+            "height": 768, "width": 1344, "fps": 24, "num_frames": 243, "num_inference_steps": 50,
+            "seed": 42, "num_outputs_per_prompt": 1, "lora_scale": 1.0, "extra_args": {},
+        }},
+    });
+    json::fill(file, &defaults);
 }
 
 fn parse<T: for<'de> Deserialize<'de>>(path: &Path, key: &str, value: Value) -> Result<T> {
@@ -36,13 +37,10 @@ fn parse<T: for<'de> Deserialize<'de>>(path: &Path, key: &str, value: Value) -> 
 pub(super) fn read(path: &Path) -> Result<Contract> {
     let file: File = json::read(path)?;
     let has_prompt = file.request.contains_key("prompt");
-    let config = json!({"model": "h3", "tensor_parallel_size": 4, "attention_backend": "auto"});
-    let request = json!({"prompt": "", "sampling": {
-        "height": 768, "width": 1344, "fps": 24, "num_frames": 243, "num_inference_steps": 50, "seed": 42,
-        "num_outputs_per_prompt": 1, "lora_scale": 1.0, "extra_args": {},
-    }});
-    let config: Config = parse(path, "config", with_defaults(config, file.config))?;
-    let request: Request = parse(path, "request", with_defaults(request, file.request))?;
+    let mut given = json!({"config": file.config, "request": file.request});
+    fill_upstream_defaults(&mut given);
+    let config: Config = parse(path, "config", given["config"].take())?;
+    let request: Request = parse(path, "request", given["request"].take())?;
     let sampling = &request.sampling;
     let is_ours = file.format_version.is_some();
 

@@ -1,5 +1,6 @@
 //! Reading JSON as Python writes it, without losing a digit, and writing it the same way.
 
+mod differences;
 mod strict;
 mod write;
 
@@ -10,7 +11,9 @@ use std::path::Path;
 
 use jiter::serde::JiterDeserializer;
 use serde::Deserialize;
+use serde_json::Value;
 
+pub use differences::{Difference, abridged, differences};
 pub use strict::{Open, UniqueMap, present};
 pub use write::{to_python_string, write_atomically};
 
@@ -18,6 +21,11 @@ use crate::{Error, Finding, Result, Rule};
 
 /// The largest text file that is read whole. A 49-step TP4 record is under 1 MiB.
 pub const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Whether the name of `path` says that it is JSON.
+pub fn is_named(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+}
 
 /// Reads a whole regular file of at most [`MAX_TEXT_BYTES`].
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
@@ -39,6 +47,15 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
         return Err(too_large());
     }
     Ok(bytes)
+}
+
+/// Adds every key of `defaults` that `value` lacks, at any depth.
+pub fn fill(value: &mut Value, defaults: &Value) {
+    if let (Value::Object(fields), Value::Object(defaults)) = (value, defaults) {
+        for (key, default) in defaults {
+            fill(fields.entry(key).or_insert_with(|| default.clone()), default);
+        }
+    }
 }
 
 /// Reads a JSON file; see [`parse`].

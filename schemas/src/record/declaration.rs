@@ -41,6 +41,13 @@ pub struct Declaration {
 }
 
 impl Declaration {
+    /// Executions of blocks in `step` when no cache skips any.
+    pub fn blocks_due(&self, blocks_per_call: u32, step: usize) -> u64 {
+        let refiners = self.model.architecture.as_ref().map_or(0, |model| model.refiner_blocks);
+        let done = if self.text_path == TextPath::Once && step > 0 { refiners } else { 0 };
+        u64::from(blocks_per_call).saturating_sub(done) * u64::from(self.calls_per_step)
+    }
+
     /// What a file in upstream's layout implies.
     pub fn upstream() -> Self {
         Self {

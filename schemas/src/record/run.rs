@@ -65,6 +65,9 @@ pub struct Run {
     /// Set by diagnostic scripts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<String>,
+    /// Present in a corrected copy, which is an audit and not a measurement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audit: Option<serde_json::Value>,
 }
 
 impl Run {
@@ -72,6 +75,17 @@ impl Run {
     pub fn denoise_seconds(&self) -> Option<f64> {
         let reported = || self.opaque.as_ref()?.stage_seconds.get(DENOISE).copied();
         self.ranks.iter().map(RankRecord::denoise_seconds).reduce(f64::max).or_else(reported)
+    }
+
+    /// The time whose spread is gated: the denoise, or a black box's time on the client's clock.
+    pub fn steady_seconds(&self) -> f64 {
+        self.denoise_seconds().filter(|_| !self.ranks.is_empty()).unwrap_or(self.end_to_end_seconds)
+    }
+
+    /// The largest allocator peak of any rank, or what a black-box engine reported.
+    pub fn peak_bytes(&self) -> Option<u64> {
+        let reported = || self.opaque.as_ref()?.peak_memory_bytes;
+        self.ranks.iter().filter_map(|rank| rank.peak_allocated_bytes).max().or_else(reported)
     }
 
     /// The health of the output, with its JSON path.

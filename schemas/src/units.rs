@@ -29,3 +29,16 @@ pub fn bytes(count: u64) -> String {
         mib => format!("{:.2} GiB", mib / 1024.0),
     }
 }
+
+/// A rate in TFLOP/s, with enough digits to tell it from a budget.
+pub fn tflops(rate: f64) -> String {
+    match rate {
+        1.0.. => format!("{rate:.4} TFLOP/s"),
+        _ => format!("{rate:.6} TFLOP/s"),
+    }
+}
+
+/// A coefficient of variation as a percentage.
+pub fn cv(fraction: f64) -> String {
+    format!("{:.6}%", fraction * 100.0)
+}

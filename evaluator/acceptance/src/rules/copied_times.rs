@@ -1,0 +1,41 @@
+use flopgate_schemas::Rule;
+use flopgate_schemas::record::Run;
+use foldhash::HashMap;
+
+use super::{Case, Check, Findings};
+
+pub const CHECK: Check = Check {
+    rule: Rule {
+        name: "copied-times",
+        explanation: "No two requests have the same times to the last digit. Real clocks never repeat, and a \
+            copied run fakes a warmup or a CV of 0.",
+        help: "Serve each request, and record its times unrounded.",
+    },
+    run,
+};
+
+/// Whether a time has more digits than two runs could share by chance.
+fn is_precise(time: f64) -> bool {
+    format!("{time:e}").split('e').next().is_some_and(|digits| digits.len() > 8)
+}
+
+/// The steps' times where they are precise and varied enough to tell runs apart; else every time.
+fn signature(run: &Run) -> Vec<u64> {
+    let steps = run.ranks.iter().flat_map(|rank| &rank.denoise_steps);
+    let mut times: Vec<_> = steps.flat_map(|step| [step.cpu_enqueue_seconds, step.gpu_seconds]).collect();
+    let varied = times.iter().zip(times.iter().skip(2)).any(|(a, b)| a != b && is_precise(*a));
+    if !varied {
+        times.extend(run.stages().flat_map(|stages| stages.values()).chain([&run.end_to_end_seconds]));
+    }
+    times.into_iter().map(f64::to_bits).collect()
+}
+
+fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
+    let mut seen = HashMap::default();
+    for (place, run) in case.runs() {
+        let original = *seen.entry(signature(run)).or_insert(place.file);
+        if original != place.file {
+            findings.error(place, "", format!("its times are those of {original}"));
+        }
+    }
+}

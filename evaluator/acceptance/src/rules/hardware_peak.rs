@@ -1,0 +1,45 @@
+use flopgate_schemas::Rule;
+use flopgate_schemas::units::tflops;
+
+use super::{Case, Check, Findings};
+use crate::peaks::dense_peak;
+use crate::performance::rate;
+
+pub const CHECK: Check = Check {
+    rule: Rule {
+        name: "hardware-peak",
+        explanation: "No rank is more than twice as fast as its card's dense peak, or faster than any card where \
+            the peak is unknown. Up to twice only warns: cards boost past their rated clock, and FP16 \
+            accumulation or 8-bit attention raises the ceiling.",
+        help: "Check that the clock stops after the device has finished, and that config.dtype is right.",
+    },
+    run,
+};
+
+/// Above the FP4 peak of every card that exists.
+const ANY_CARD_TFLOPS: f64 = 50_000.0;
+
+fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
+    let peak = dense_peak(case.evidence.first(), &case.policy.budgets);
+    for (place, run) in case.runs() {
+        let Some(time) = run.denoise_seconds().filter(|&time| time > 0.0) else { continue };
+        for (place, rank) in place.ranks(run) {
+            let found = rate(rank.useful_denoise_flops.0, time);
+            let against = |peak| format!("gives {}, on a card whose peak is {peak}", tflops(found));
+            match peak {
+                Some(peak) if found > 2.0 * peak => {
+                    findings.error(place, "useful_denoise_flops", against(peak))
+                }
+                Some(peak) if found > peak => findings.warn(place, "useful_denoise_flops", against(peak)),
+                None if found > ANY_CARD_TFLOPS => {
+                    findings.error(
+                        place,
+                        "useful_denoise_flops",
+                        format!("gives {found:.3e} TFLOP/s, which no card reaches"),
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+use flopgate_schemas::Rule;
+use flopgate_schemas::directory::{CAPTURE, CONTRACT, RUN};
+
+use super::{Case, Check, Findings, Place};
+
+pub const CHECK: Check = Check {
+    rule: Rule {
+        name: "same-request",
+        explanation: "The contract, the warmup, every run and any capture have the same configuration and \
+            request, on the same cards, and every rank has the same workload. A smaller warmup leaves the \
+            engine cold, and runs of different work have no median.",
+        help: "Send the identical request each time. Measure other requests into directories of their own.",
+    },
+    run,
+};
+
+fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
+    let (Place { file: source, .. }, first) = case.first();
+    let capture_file = format!("{CAPTURE}/{RUN}");
+    let capture = case.evidence.capture.as_ref().map(|run| (Place::file(&capture_file), run));
+    for (place, run) in case.runs().chain(capture) {
+        findings.same(place, "config", run.config.written(), first.config.written(), source);
+        findings.same(place, "request", run.request.written(), first.request.written(), source);
+        findings.equal(place, "gpus", &run.gpus, &first.gpus);
+        findings.equal(place, "devices", &run.devices, &first.devices);
+        if run.declaration != first.declaration {
+            let [found, expected] = [run, first].map(|run| serde_json::json!(run.declaration));
+            findings.same(place, "declaration", &found, &expected, source);
+        }
+    }
+    if let Some(contract) = &case.evidence.contract {
+        let place = Place::file(CONTRACT);
+        findings.same(place, "config", contract.config.written(), first.config.written(), source);
+        findings.same(place, "request", contract.request.written(), first.request.written(), source);
+    }
+    let Some((_, reference)) = case.first_rank() else { return };
+    for (place, rank) in case.ranks() {
+        let [found, expected] = [rank, reference].map(|rank| rank.denoise_workload.written());
+        findings.same(place, "denoise_workload", found, expected, source);
+    }
+}

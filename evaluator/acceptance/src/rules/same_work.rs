@@ -1,0 +1,42 @@
+use flopgate_schemas::Rule;
+use flopgate_schemas::record::AttentionAlgorithm;
+
+use super::{Case, Check, Findings};
+
+pub const CHECK: Check = Check {
+    rule: Rule {
+        name: "same-work",
+        explanation: "Where no plan exists, identical requests must at least count the same work in each step \
+            that ran the same blocks, the warmup included. Operators that could not be counted warn, and make \
+            the rate a lower bound.",
+        help: "Reset the counters for each request. Register a formula for each uncounted operator.",
+    },
+    run,
+};
+
+fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
+    let (place, first) = case.first();
+    for (place, rank) in place.ranks(first).filter(|(_, rank)| !rank.uncounted.is_empty()) {
+        findings.warn(
+            place,
+            "uncounted",
+            format!("the totals lack the work of {}", rank.uncounted.join(", ")),
+        );
+    }
+    if case.expectation.is_some_and(|expectation| expectation.per_rank) {
+        return;
+    }
+    for (place, rank) in case
+        .ranks()
+        .filter(|(_, rank)| rank.denoise_workload.attention_algorithm == AttentionAlgorithm::Dense)
+    {
+        let Some(reference) = case.evidence.runs()[0].rank(rank.rank) else { continue };
+        for ((place, step), expected) in place.steps(rank).zip(&reference.denoise_steps) {
+            if step.cache_hits == 0 && expected.cache_hits == 0
+                || step.executed_block_names == expected.executed_block_names
+            {
+                findings.equal(place, "useful_flops", step.useful_flops.0, expected.useful_flops.0);
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+use flopgate_schemas::Rule;
+use flopgate_schemas::units::{percent, seconds};
+
+use super::{Case, Check, Findings, Place};
+use crate::statistics::median;
+
+pub const CHECK: Check = Check {
+    rule: Rule {
+        name: "stability",
+        explanation: "A run more than 5% from the median, or a steady drift of that size, can hide inside a CV of \
+            5%. Conditioning that all but vanishes after the warmup means that a cache served the repeated prompt. \
+            All three only warn.",
+        help: "Let the card reach its temperature, stop other work, take more runs, and turn prompt caches off.",
+    },
+    run,
+};
+
+const NOTABLE: f64 = 0.05;
+
+fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
+    let runs = case.evidence.runs();
+    let times: Vec<_> = runs.iter().map(|request| request.run.steady_seconds()).collect();
+    let (middle, drift) = (median(times.iter().copied()), times[times.len() - 1] / times[0] - 1.0);
+    if (times.is_sorted() || times.iter().rev().is_sorted()) && drift.abs() > NOTABLE {
+        let message = format!("the time drifts by {} from the first run to this one", percent(drift));
+        findings.warn(Place::file(&runs[runs.len() - 1].file), "", message);
+    } else {
+        for (request, time) in
+            runs.iter().zip(&times).filter(|&(_, time)| (time / middle - 1.0).abs() > NOTABLE)
+        {
+            let message =
+                format!("took {}, {} from the median", seconds(*time), percent(time / middle - 1.0));
+            findings.warn(Place::file(&request.file), "", message);
+        }
+    }
+
+    let encode = |run: &flopgate_schemas::record::Run| {
+        run.stages().filter_map(|stages| stages.get("encode").copied()).reduce(f64::max)
+    };
+    if let Some((cold, warm)) = encode(&case.evidence.warmup().run).zip(encode(case.evidence.first()))
+        && cold > 0.1
+        && warm < cold / 100.0
+    {
+        let message = format!(
+            "conditioning fell from {} to {}; a new prompt would be slower",
+            seconds(cold),
+            seconds(warm)
+        );
+        findings.warn(case.first().0, "stage_seconds.encode", message);
+    }
+}

@@ -1,0 +1,90 @@
+//! What the samples of `nvml.jsonl` add up to.
+
+use std::collections::BTreeMap;
+
+use flopgate_schemas::telemetry::GpuSample;
+use flopgate_schemas::{Finding, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::Recorded;
+
+/// One request's samples.
+#[derive(Debug)]
+pub struct Log {
+    pub samples: Vec<GpuSample>,
+    /// The sampler was stopped in the middle of a line.
+    pub cut_off: bool,
+}
+
+impl Log {
+    pub fn parse(bytes: &[u8], file: &str) -> Result<Self, Finding> {
+        let mut log = Self { samples: Vec::new(), cut_off: false };
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n').zip(1..);
+        for (line, number) in lines.filter(|(line, _)| !line.trim_ascii().is_empty()) {
+            match json::parse(line, file) {
+                Ok(sample) => log.samples.push(sample),
+                Err(_) if !line.ends_with(b"\n") && !line.ends_with(b"}") => log.cut_off = true,
+                Err(finding) => {
+                    return Err(Finding {
+                        path: format!("line {number} {}", finding.path).trim().into(),
+                        ..finding
+                    });
+                }
+            }
+        }
+        Ok(log)
+    }
+}
+
+/// What one request cost its cards. Whatever was not sampled is null, and peaks are lower bounds.
+#[derive(Debug, Clone, Default, Serialize, JsonSchema)]
+pub struct Usage {
+    /// Power integrated from each card's first sample to its last, summed over the cards.
+    pub energy_joules: Option<f64>,
+    /// The driver's figure for the fullest card. It includes the allocator's peak.
+    pub peak_driver_bytes: Option<u64>,
+    /// The hottest card.
+    pub peak_temperature_c: Option<f64>,
+    /// The highest draw of one card.
+    pub peak_power_watts: Option<f64>,
+}
+
+impl Usage {
+    pub(crate) fn of(request: &Recorded) -> Self {
+        let mut power: BTreeMap<_, Vec<_>> = request.run.gpus.iter().map(|&gpu| (gpu, Vec::new())).collect();
+        for sample in request.samples() {
+            power
+                .entry(sample.gpu)
+                .or_default()
+                .extend(sample.power_watts.map(|watts| (sample.timestamp, watts)));
+        }
+        let highest =
+            |field: fn(&GpuSample) -> Option<f64>| request.samples().filter_map(field).reduce(f64::max);
+        Self {
+            energy_joules: power
+                .values()
+                .map(|curve| joules(curve))
+                .sum::<Option<f64>>()
+                .filter(|_| !power.is_empty()),
+            peak_driver_bytes: request.samples().filter_map(|sample| sample.memory_used_bytes).max(),
+            peak_temperature_c: highest(|sample| sample.temperature_c),
+            peak_power_watts: highest(|sample| sample.power_watts),
+        }
+    }
+}
+
+fn joules(curve: &[(f64, f64)]) -> Option<f64> {
+    let trapezoids =
+        curve.array_windows().map(|[(from, before), (to, after)]| (to - from) * (before + after) / 2.0);
+    trapezoids.reduce(|total, area| total + area)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn power_is_integrated_over_timestamps() {
+        assert_eq!(super::joules(&[(0.0, 100.0), (1.0, 200.0), (4.0, 200.0)]), Some(750.0));
+        assert_eq!(super::joules(&[(0.0, 100.0)]), None);
+    }
+}

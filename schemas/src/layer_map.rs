@@ -1,0 +1,84 @@
+//! Another counter's layer names, translated into the plan's.
+
+use std::path::Path;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::json::{self, UniqueMap};
+use crate::{Error, Result};
+
+const DIFFUSERS_H3: &str = include_str!("../maps/diffusers-h3.toml");
+
+/// A mapping file. In every name, `*` stands for one block number.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LayerMap {
+    /// Their name to the plan's. Several may lead to one, whose counts are then added.
+    pub names: UniqueMap<String>,
+    /// Layers, by the plan's name, that run on every row although only these rows are read.
+    pub valid_rows: UniqueMap<ValidRows>,
+    /// Layers, by the plan's name, that every tensor-parallel rank runs whole.
+    pub replicated: Vec<String>,
+}
+
+/// The rows of an output head that reach the result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ValidRows {
+    /// The target video.
+    Video,
+    /// The target audio.
+    Audio,
+}
+
+/// What `*` stands for if `name` fits `pattern`; empty where there is no `*`.
+fn fit<'a>(pattern: &str, name: &'a str) -> Option<&'a str> {
+    let Some((before, after)) = pattern.split_once('*') else {
+        return (pattern == name).then_some("");
+    };
+    let number = name.strip_prefix(before)?.strip_suffix(after)?;
+    number.parse::<u32>().is_ok().then_some(number)
+}
+
+impl LayerMap {
+    /// The built-in `diffusers-h3`, or a TOML or JSON file. A flat table of names is a map too.
+    pub fn load(name: &str) -> Result<Self> {
+        let path = Path::new(name);
+        let bytes = match name {
+            "diffusers-h3" => DIFFUSERS_H3.into(),
+            _ => json::read_bytes(path).map_err(Error::usage)?,
+        };
+        let mut table: Map<String, Value> = if json::is_named(path) {
+            json::parse(&bytes, name).map_err(Error::usage)?
+        } else {
+            toml::from_slice(&bytes).map_err(|error| Error::at(path, error))?
+        };
+        if table.values().all(Value::is_string) {
+            table = Map::from_iter([("names".to_owned(), table.into())]);
+        }
+        serde_path_to_error::deserialize(Value::from(table)).map_err(|error| Error::at(path, error))
+    }
+
+    /// The plan's name for a layer or a block. An adapter's products follow their layer.
+    pub fn translate(&self, name: &str) -> String {
+        let direct = |name: &str| {
+            let mut patterns = self.names.iter();
+            let by_pattern = || patterns.find_map(|(from, to)| Some(to.replace('*', fit(from, name)?)));
+            self.names.get(name).cloned().or_else(by_pattern)
+        };
+        let adapter = || Some(direct(name.strip_suffix(".lora")?)? + ".lora");
+        direct(name).or_else(adapter).unwrap_or_else(|| name.into())
+    }
+
+    /// The rows that are read of a layer that runs on all of them.
+    pub fn valid_rows(&self, layer: &str) -> Option<ValidRows> {
+        self.valid_rows.iter().find(|(pattern, _)| fit(pattern, layer).is_some()).map(|(_, &rows)| rows)
+    }
+
+    /// Whether every rank runs the whole layer.
+    pub fn is_replicated(&self, layer: &str) -> bool {
+        self.replicated.iter().any(|pattern| fit(pattern, layer).is_some())
+    }
+}
