@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use flopgate_report::{Document, render};
@@ -24,6 +25,9 @@ pub struct Output {
     /// Format of standard output; junit needs a command with a verdict
     #[arg(long, global = true, value_enum, default_value = "table")]
     format: Format,
+    /// Also write the report as one self-contained page
+    #[arg(long, global = true, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[arg(skip)]
     command_line: String,
 }
@@ -46,7 +50,26 @@ impl Output {
         if self.format == Format::Junit && !judges {
             return Err(Error::usage("--format junit needs a command with a verdict"));
         }
-        Ok(())
+        match &self.html {
+            Some(page)
+                if page.exists()
+                    && !page.extension().is_some_and(|found| found == "html" || found == "htm") =>
+            {
+                Err(Error::at(page, "already exists; only an .html file is replaced"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a page will be written, so that pictures are worth drawing.
+    pub fn has_page(&self) -> bool {
+        self.html.is_some()
+    }
+
+    /// Writes `document` as a page at `path`.
+    pub fn write_page(&self, path: &Path, document: &Document) -> Result<()> {
+        let reproduce = document.reproduce.clone().or_else(|| Some(self.command_line.clone()));
+        write_file(path, render::html(&Document { reproduce, ..document.clone() }))
     }
 
     /// Prints one result and returns its exit code.
@@ -61,6 +84,7 @@ impl Output {
             (Format::Table | Format::Junit, _) => render::terminal(&document),
         };
         print(&text)?;
+        self.html.iter().try_for_each(|page| self.write_page(page, &document))?;
         Ok(document.judgement.map_or(0, |judgement| judgement.verdict.exit_code()))
     }
 
@@ -79,6 +103,12 @@ impl Output {
             }
         }
     }
+}
+
+/// Writes a report that was asked for by name, with any folders that it needs.
+pub fn write_file(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let folder = std::fs::create_dir_all(path.parent().unwrap_or(path));
+    folder.and_then(|()| std::fs::write(path, content)).map_err(|error| Error::at(path, error))
 }
 
 /// Writes to standard output. A closed pipe is the reader's choice and keeps the exit code.

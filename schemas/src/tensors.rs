@@ -77,6 +77,11 @@ impl TensorFile {
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
+    /// Where the bytes of this tensor start in the file.
+    pub fn offset(&self, name: &str) -> Option<u64> {
+        Some((self.data_start + self.header.info(name)?.data_offsets.0) as u64)
+    }
+
     /// The tensor of this name.
     pub fn get(&self, name: &str) -> Option<Tensor<'_>> {
         let info = self.header.info(name)?;

@@ -42,3 +42,13 @@ pub fn tflops(rate: f64) -> String {
 pub fn cv(fraction: f64) -> String {
     format!("{:.6}%", fraction * 100.0)
 }
+
+/// A plain number with enough digits to tell it from a threshold.
+pub fn figure(value: f64) -> String {
+    match value.abs() {
+        f64::INFINITY => if value > 0.0 { "infinite" } else { "-infinite" }.into(),
+        10.0.. => format!("{value:.4}"),
+        0.0 | 1e-3.. => format!("{value:.6}"),
+        _ => format!("{value:.3e}"),
+    }
+}

@@ -15,7 +15,8 @@ pub struct Explain {
 
 /// Every rule and gate that any command can report.
 fn rules() -> Vec<Rule> {
-    vec![Rule::MALFORMED]
+    let shared = [Rule::MALFORMED, flopgate_schemas::directory::CONFINED];
+    shared.into_iter().chain(flopgate_acceptance::rules()).chain(flopgate_quality::rules()).collect()
 }
 
 impl Explain {
@@ -30,8 +31,8 @@ impl Explain {
             }
             return output.emit(&rules, document);
         };
-        let name = asked.to_lowercase().replace('_', "-");
-        let rule = rules.iter().find(|rule| rule.name == name).ok_or_else(|| {
+        let folded = |name: &str| name.to_lowercase().replace('_', "-");
+        let rule = rules.iter().find(|rule| folded(rule.name) == folded(&asked)).ok_or_else(|| {
             let names: Vec<_> = rules.iter().map(|rule| rule.name).collect();
             Error::usage(format!("no rule is named `{asked}`; the rules are: {}", names.join(", ")))
         })?;

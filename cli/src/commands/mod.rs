@@ -1,27 +1,55 @@
 //! One module for each command.
 
+mod audit;
+mod count;
+mod evaluate;
 mod explain;
+mod inspect;
+mod quality;
 
-use clap::Subcommand;
+use clap::{CommandFactory, Subcommand};
 use flopgate_schemas::Result;
 
-use crate::output::Output;
+use crate::output::{Output, print};
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one command in a process")]
 pub enum Command {
+    /// Check a measurement against the rules, recount it, and apply a policy
+    Evaluate(evaluate::Evaluate),
+    /// Count the FLOPs of an H3 request, without running anything
+    Count(count::Count),
+    /// Hold recorded counts against the plan, and name the cause of each difference
+    Audit(audit::Audit),
+    /// Compare two outputs: frames, sound and latents
+    Quality(quality::Quality),
+    /// Check the health of one output
+    Inspect(inspect::Inspect),
     /// Say why a rule exists and what to do about it
     Explain(explain::Explain),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
     /// Whether the command ends in a verdict.
     pub fn judges(&self) -> bool {
-        !matches!(self, Self::Explain(_))
+        !matches!(self, Self::Count(_) | Self::Explain(_) | Self::Completions { .. })
     }
 
     pub fn run(self, output: &Output) -> Result<u8> {
         match self {
+            Self::Evaluate(command) => command.run(output),
+            Self::Count(command) => command.run(output),
+            Self::Audit(command) => command.run(output),
+            Self::Quality(command) => command.run(output),
+            Self::Inspect(command) => command.run(output),
             Self::Explain(command) => command.run(output),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "flopgate", &mut script);
+                print(&String::from_utf8_lossy(&script)).map(|()| 0)
+            }
         }
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod audit;
 mod capture;
+mod counted;
 mod evaluation;
 mod evidence;
 mod expectation;
@@ -16,11 +17,12 @@ mod summary;
 mod telemetry;
 
 pub use capture::{bind_captures, verify_capture};
+pub use counted::{Counted, CountedRank};
 pub use evaluation::{Evaluation, Extras, evaluate};
 pub use evidence::{Evidence, Recorded};
 pub use gates::{gate_cv, gate_media};
 pub use performance::Performance;
-pub use summary::{Recount, Summary, share_by_kind};
+pub use summary::{Recount, Summary};
 pub use telemetry::Usage;
 
 use flopgate_schemas::Rule;

@@ -1,9 +1,12 @@
 //! One renderer for each output format.
 
+mod chart;
+mod html;
 mod junit;
 mod markdown;
 mod terminal;
 
+pub use html::html;
 pub use junit::junit;
 pub use markdown::markdown;
 pub use terminal::terminal;

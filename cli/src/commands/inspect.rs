@@ -1,0 +1,91 @@
+//! `flopgate inspect`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use flopgate_quality::{Hints, Inspection, inspect};
+use flopgate_report::views;
+use flopgate_schemas::directory::{Directory, RUN, VIDEO};
+use flopgate_schemas::health::ExpectedMedia;
+use flopgate_schemas::json::Open;
+use flopgate_schemas::record::{Declaration, Request};
+use flopgate_schemas::settings::finite;
+use flopgate_schemas::{Judgement, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::output::Output;
+use crate::progress;
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  flopgate inspect clip.mp4 --frames 124 --width 1280 --height 736 --fps 24
+  flopgate inspect measurement/capture")]
+pub struct Inspect {
+    /// Anything that `quality` takes. A run.json beside a capture or video.mp4 says what to expect
+    #[arg(value_name = "CLIP")]
+    clip: PathBuf,
+    /// The exact number of frames; H3 rounds a request up to 17n+5
+    #[arg(long)]
+    frames: Option<u64>,
+    /// In pixels
+    #[arg(long, requires = "height")]
+    width: Option<u64>,
+    /// In pixels
+    #[arg(long, requires = "width")]
+    height: Option<u64>,
+    /// Frames a second
+    #[arg(long, value_parser = finite)]
+    fps: Option<f64>,
+    /// The model is silent, so a missing track is no fault
+    #[arg(long)]
+    no_audio: bool,
+    #[command(flatten)]
+    hints: Hints,
+}
+
+/// The result of `flopgate inspect`.
+#[derive(Serialize, JsonSchema)]
+pub struct InspectReport {
+    #[serde(flatten)]
+    judgement: Judgement,
+    #[serde(flatten)]
+    inspection: Inspection,
+}
+
+impl Inspect {
+    fn requested(&self) -> Result<Option<ExpectedMedia>> {
+        #[derive(Deserialize)]
+        struct Asked {
+            request: Open<Request>,
+            declaration: Option<Declaration>,
+        }
+        let folder =
+            if self.clip.ends_with(VIDEO) { self.clip.with_file_name(".") } else { self.clip.clone() };
+        let asked: Option<Asked> = if folder.is_dir() { Directory::open(&folder)?.json(RUN)? } else { None };
+        Ok(asked.map(|asked| {
+            asked.request.expected_media(&asked.declaration.unwrap_or_else(Declaration::upstream))
+        }))
+    }
+
+    pub fn run(self, output: &Output) -> Result<u8> {
+        let requested = self.requested()?;
+        let needs_sound =
+            if self.no_audio { Some(false) } else { requested.map(|requested| requested.audio) };
+        let requested = requested.unwrap_or_default();
+        let expected = ExpectedMedia {
+            frames: self.frames.or(requested.frames),
+            size: self.width.zip(self.height).map(Into::into).or(requested.size),
+            fps: self.fps.or(requested.fps),
+            ..requested
+        };
+        let (inspection, checks) = progress::over_frames(|progress| {
+            inspect(&self.clip, expected, needs_sound, &self.hints, progress)
+        })?;
+        let report = InspectReport { judgement: checks.finish(), inspection };
+        output.emit(
+            &report,
+            views::inspection(&self.clip.display().to_string(), &report.judgement, &report.inspection),
+        )
+    }
+}

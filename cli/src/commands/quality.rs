@@ -1,0 +1,162 @@
+//! `flopgate quality`, and the quality flags that other commands share.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use flopgate_quality::{Comparison, Hints, Options, PRESETS, SsimVariant, Thresholds, compare, side_by_side};
+use flopgate_report::views;
+use flopgate_schemas::settings::finite;
+use flopgate_schemas::{Checks, Error, Judgement, Result, Verdict};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::output::{Output, write_file};
+use crate::progress;
+
+/// Three of these fit across a page.
+const PAGE_FRAME_WIDTH: usize = 448;
+
+#[derive(Args, Default, Clone)]
+#[command(next_help_heading = "Quality gates")]
+pub struct QualityFlags {
+    /// A thresholds file, or default, exact, vllm-omni, vllm-omni-ltx, vllm-omni-fp8, sglang, fastvideo,
+    /// inferencex or tensorrt
+    #[arg(long, value_name = "NAME")]
+    pub preset: Option<String>,
+    /// The definition of SSIM [default: the preset's]
+    #[arg(long, value_enum, ignore_case = true)]
+    ssim: Option<SsimVariant>,
+    /// A lower limit on a metric, such as psnr_db=35
+    #[arg(long, value_name = "METRIC=VALUE", value_parser = named_number)]
+    min: Vec<(String, f64)>,
+    /// An upper limit on a metric, such as video_latent_rel_l2=0.02
+    #[arg(long, value_name = "METRIC=VALUE", value_parser = named_number)]
+    max: Vec<(String, f64)>,
+    #[command(flatten)]
+    hints: Hints,
+}
+
+pub fn named_number(text: &str) -> Result<(String, f64), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.trim().to_lowercase().replace('-', "_"), finite(value.trim())?))
+}
+
+/// Two outputs, compared.
+pub struct Compared {
+    pub result: Comparison,
+    pub checks: Checks,
+    /// The worst frames, for the page.
+    pub picture: Option<Vec<u8>>,
+}
+
+impl QualityFlags {
+    pub fn thresholds(&self) -> Result<Thresholds> {
+        let mut thresholds = Thresholds::load(self.preset.as_deref().unwrap_or(PRESETS[0]))?;
+        thresholds.ssim = self.ssim.unwrap_or(thresholds.ssim);
+        thresholds.min.extend(self.min.iter().cloned());
+        thresholds.max.extend(self.max.iter().cloned());
+        thresholds.validate()
+    }
+
+    fn judge(
+        &self,
+        [reference, candidate]: [&Path; 2],
+        thresholds: &Thresholds,
+    ) -> Result<(Comparison, Checks)> {
+        progress::over_frames(|progress| {
+            compare(reference, candidate, Options { thresholds, hints: &self.hints, progress })
+        })
+    }
+
+    pub fn compare(&self, pair: [&Path; 2], output: &Output) -> Result<Compared> {
+        let (result, checks) = self.judge(pair, &self.thresholds()?)?;
+        let worst = &result.diagnosis.worst_frames;
+        let picture = (output.has_page() && !worst.is_empty())
+            .then(|| side_by_side(pair, worst, PAGE_FRAME_WIDTH, &self.hints));
+        Ok(Compared { picture: picture.transpose()?, result, checks })
+    }
+
+    /// The presets under which the pair passes.
+    pub fn presets_that_hold(&self, pair: [&Path; 2]) -> Vec<&'static str> {
+        let holds = |name: &&str| {
+            let judged = Thresholds::load(name).and_then(|thresholds| self.judge(pair, &thresholds));
+            judged.is_ok_and(|(_, checks)| checks.finish().verdict == Verdict::Passed)
+        };
+        PRESETS.into_iter().filter(holds).collect()
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  flopgate quality reference/ candidate/
+  flopgate quality flash.mp4 sdpa.mp4 --preset vllm-omni --picture worst.png
+  flopgate quality first.mp4 repeat.mp4 --calibrate ours.toml")]
+pub struct Quality {
+    /// A capture, a clip, a folder of frames, a picture, a tensor file or a sound
+    #[arg(value_name = "REF")]
+    reference: PathBuf,
+    /// The same kinds of media, to be judged
+    #[arg(value_name = "CAND")]
+    candidate: PathBuf,
+    /// Write each frame's PSNR and SSIM as CSV
+    #[arg(long, value_name = "FILE")]
+    per_frame: Option<PathBuf>,
+    /// Write a PNG of the worst frames: reference, candidate and difference
+    #[arg(long, value_name = "FILE")]
+    picture: Option<PathBuf>,
+    /// Take the pair for two runs that you accept, and write thresholds for --preset to a new file
+    #[arg(long, value_name = "FILE")]
+    calibrate: Option<PathBuf>,
+    #[command(flatten)]
+    flags: QualityFlags,
+}
+
+/// The result of `flopgate quality`.
+#[derive(Serialize, JsonSchema)]
+pub struct QualityReport {
+    #[serde(flatten)]
+    judgement: Judgement,
+    #[serde(flatten)]
+    comparison: Comparison,
+}
+
+impl Quality {
+    pub fn run(mut self, output: &Output) -> Result<u8> {
+        let pair = [&*self.reference, &*self.candidate];
+        for written in self.per_frame.iter().chain(&self.picture) {
+            if pair.iter().any(|input| {
+                input
+                    .canonicalize()
+                    .is_ok_and(|input| written.canonicalize().is_ok_and(|written| written.starts_with(input)))
+            }) {
+                return Err(Error::at(written, "is one of the inputs; choose another name"));
+            }
+        }
+        if let Some(file) = &self.calibrate {
+            let Compared { result, .. } = self.flags.compare(pair, output)?;
+            Thresholds::calibrated(&result.metrics, result.thresholds.ssim)?.save(file)?;
+            self.flags.preset = Some(file.display().to_string());
+        }
+        let Compared { result, mut checks, picture } = self.flags.compare(pair, output)?;
+        if self.calibrate.is_some() {
+            checks.skip("quality", "these thresholds were made from this very pair");
+        }
+        if let Some(file) = &self.per_frame {
+            let mut table = String::from("frame,psnr_db,ssim\n");
+            for (index, frame) in result.frames.iter().enumerate() {
+                writeln!(table, "{index},{},{}", frame.psnr_db, frame.ssim)
+                    .expect("writing to memory cannot fail");
+            }
+            write_file(file, table)?;
+        }
+        if let Some(file) = self.picture.as_ref().filter(|_| !result.frames.is_empty()) {
+            let worst = Some(&result.diagnosis.worst_frames[..]).filter(|worst| !worst.is_empty());
+            write_file(file, side_by_side(pair, worst.unwrap_or(&[0]), usize::MAX, &self.flags.hints)?)?;
+        }
+        let report = QualityReport { judgement: checks.finish(), comparison: result };
+        let title = format!("{} against {}", pair[1].display(), pair[0].display());
+        output
+            .emit(&report, views::quality(&title, &report.judgement, &report.comparison, picture.as_deref()))
+    }
+}

@@ -1,0 +1,169 @@
+//! One decoded picture, as it was stored.
+
+use std::fmt;
+
+/// The longest side accepted. Eight such frames of floats are still only 6 GiB.
+pub const MAX_SIDE: usize = 16_384;
+
+/// How luma and chroma were formed from RGB.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Matrix {
+    Bt601,
+    Bt709,
+    Bt2020,
+}
+
+/// What the samples of a frame are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Colour {
+    /// Red, green and blue of each pixel in turn.
+    Rgb,
+    /// One plane.
+    Gray,
+    /// Three planes, the last two smaller by these powers of two across and down.
+    Yuv { subsampling: [u8; 2], matrix: Matrix, full_range: bool },
+}
+
+/// The type of a sample.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Integers of this many bits.
+    Bits(u8),
+    /// Floats, scaled so that white is 1.
+    Float,
+}
+
+impl Depth {
+    /// The value of white, which comes from the format and never from the data.
+    pub fn peak(self) -> f32 {
+        match self {
+            Self::Bits(bits) => ((1u32 << bits) - 1) as f32,
+            Self::Float => 1.0,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Format {
+    pub width: usize,
+    pub height: usize,
+    pub colour: Colour,
+    pub depth: Depth,
+}
+
+impl Format {
+    pub fn new(width: usize, height: usize, colour: Colour, depth: Depth) -> Result<Self, String> {
+        if [width, height].iter().all(|side| (1..=MAX_SIDE).contains(side)) {
+            Ok(Self { width, height, colour, depth })
+        } else {
+            Err(format!("frames are {width}×{height}; each side must be from 1 to the limit of {MAX_SIDE}"))
+        }
+    }
+
+    /// Width and height of each plane. Chroma rounds up.
+    pub fn planes(&self) -> Vec<[usize; 2]> {
+        let full = [self.width, self.height];
+        match self.colour {
+            Colour::Gray => vec![full],
+            Colour::Rgb => vec![full; 3],
+            Colour::Yuv { subsampling, .. } => {
+                let chroma = [0, 1].map(|axis| full[axis].div_ceil(1 << subsampling[axis]));
+                vec![full, chroma, chroma]
+            }
+        }
+    }
+
+    pub fn samples(&self) -> usize {
+        self.planes().iter().map(|[width, height]| width * height).sum()
+    }
+
+    /// Bytes of one frame of integers.
+    pub fn bytes(&self) -> usize {
+        self.samples() * if self.depth == Depth::Bits(8) { 1 } else { 2 }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.depth {
+            Depth::Bits(bits) => write!(f, "{bits}-bit ")?,
+            Depth::Float => f.write_str("float ")?,
+        }
+        let Colour::Yuv { subsampling, matrix, full_range } = self.colour else {
+            return f.write_str(if self.colour == Colour::Rgb { "RGB" } else { "gray" });
+        };
+        let across = 4 >> subsampling[0];
+        let matrix = ["BT.601", "BT.709", "BT.2020"][matrix as usize];
+        let range = if full_range { "full" } else { "limited" };
+        write!(f, "YUV 4:{across}:{} {matrix} {range} range", if subsampling[1] == 0 { across } else { 0 })
+    }
+}
+
+/// A type that frames are made of.
+pub trait Sample: Copy + Into<f32> + bytemuck::Pod + Send {}
+
+impl Sample for u8 {}
+impl Sample for u16 {}
+impl Sample for f32 {}
+
+#[derive(Debug, Clone)]
+pub enum Samples {
+    U8(Vec<u8>),
+    U16(Vec<u16>),
+    F32(Vec<f32>),
+}
+
+/// Evaluates the body with the name bound to the samples, whatever their type.
+macro_rules! with_samples {
+    ($samples:expr, |$name:ident| $body:expr) => {
+        match $samples {
+            $crate::frame::Samples::U8($name) => $body,
+            $crate::frame::Samples::U16($name) => $body,
+            $crate::frame::Samples::F32($name) => $body,
+        }
+    };
+}
+pub(crate) use with_samples;
+
+#[derive(Debug, Clone)]
+pub struct Frame {
+    pub format: Format,
+    pub samples: Samples,
+}
+
+impl Frame {
+    /// A frame from little-endian integers.
+    pub fn from_bytes(format: Format, bytes: Vec<u8>) -> Self {
+        let samples = match format.depth {
+            Depth::Bits(8) => Samples::U8(bytes),
+            _ => Samples::U16(bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect()),
+        };
+        Self { format, samples }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        with_samples!(&self.samples, |samples| bytemuck::cast_slice(samples))
+    }
+
+    /// The same picture with white at 1, so that two depths can be compared.
+    pub fn into_floats(self) -> Self {
+        let peak = self.format.depth.peak();
+        let floats = with_samples!(&self.samples, |samples| scaled(samples, peak));
+        Self { format: Format { depth: Depth::Float, ..self.format }, samples: Samples::F32(floats) }
+    }
+}
+
+fn scaled<T: Sample>(samples: &[T], peak: f32) -> Vec<f32> {
+    samples.iter().map(|&sample| sample.into() / peak).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chroma_rounds_up() {
+        let colour = Colour::Yuv { subsampling: [1, 1], matrix: Matrix::Bt601, full_range: false };
+        assert_eq!(Format::new(5, 3, colour, Depth::Bits(8)).unwrap().bytes(), 27);
+    }
+}

@@ -1,0 +1,264 @@
+//! Is one output alive: of the right shape, not black, not frozen, not silent?
+
+use std::hash::BuildHasher;
+use std::path::Path;
+
+use flopgate_schemas::health::{ExpectedMedia, MediaHealth};
+use flopgate_schemas::json::UniqueMap;
+use flopgate_schemas::units::percent;
+use flopgate_schemas::{Checks, Error, GateStatus, Result, Rule, fingerprint};
+use rayon::prelude::*;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::Progress;
+use crate::frame::{Colour, Depth, Format, Samples};
+use crate::media::{Hints, Media, Pending};
+use crate::metrics::glance::{Glance, Timeline};
+use crate::metrics::sound::Levels;
+use crate::metrics::video::in_order;
+
+const fn check(name: &'static str, explanation: &'static str) -> Rule {
+    Rule {
+        name,
+        explanation,
+        help: "Look at the clip. Give what was requested with --frames, --width, --height, --fps or --no-audio.",
+    }
+}
+
+const SOUND_PRESENT: &str = "audio_present_finite_nonzero";
+const FINITE_FRAMES: &str = "finite_frames";
+
+/// Upstream's seven checks, one for float frames, and what only warns.
+pub const RULES: [Rule; 9] = [
+    check("frame_count", "As many frames decode as were requested. H3 rounds a request up to 17n+5."),
+    check("dimensions", "Every frame has the requested size."),
+    check("fps", "The average frame rate is within 0.001 of the requested one."),
+    check(SOUND_PRESENT, "There is sound, all of it finite, and it is not silence."),
+    check("audio_duration", "The sound is within 0.15 s of the length of the frames."),
+    check(
+        "no_black_frames",
+        "No frame has both a mean and a deviation below 1 of 255, at every eighth line and column.",
+    ),
+    check(
+        "no_prolonged_static_run",
+        "The picture never changes by less than 0.02 of 255 a frame for a whole second.",
+    ),
+    check(FINITE_FRAMES, "Float frames hold no NaN or infinity."),
+    SUSPECT,
+];
+
+const SUSPECT: Rule = check(
+    "suspect-media",
+    "Duplicate frames and clipped sound only warn. So do black, frozen or silent outputs in a comparison, where two \
+     dead clips match each other perfectly.",
+);
+
+/// Tensors and pictures have no rate; a second of them is taken to be this many frames.
+const ASSUMED_FPS: f64 = 24.0;
+
+/// The figures of `flopgate inspect`.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct Inspection {
+    /// Upstream's checks; null where there was nothing to check against.
+    pub checks: UniqueMap<Option<bool>>,
+    /// The content of `quality.json`; null for sound alone.
+    pub health: Option<MediaHealth>,
+    /// How the frames are stored.
+    pub format: Option<String>,
+    /// Indices of frames that are exactly the one before.
+    pub duplicate_frames: Vec<u64>,
+    /// Null without sound.
+    pub sound: Option<Levels>,
+}
+
+fn is_alive(levels: Levels) -> bool {
+    levels.rms.is_finite() && levels.rms > 0.0
+}
+
+fn judge(
+    timeline: &Timeline,
+    format: Format,
+    fps: Option<f64>,
+    sound: Option<Levels>,
+    expected: &ExpectedMedia,
+) -> MediaHealth {
+    let mut health = timeline.figures(format, fps.or(expected.fps).unwrap_or(ASSUMED_FPS));
+    health.audio_duration_seconds = sound.map(|levels| levels.seconds);
+    let checks = health.checks_from_figures(&ExpectedMedia { fps: fps.and(expected.fps), ..*expected });
+    health.checks = checks
+        .into_iter()
+        .map(|(name, holds)| (name, holds && (name != SOUND_PRESENT || sound.is_some_and(is_alive))))
+        .collect();
+    health.automatic_passed = health.checks.values().all(|&holds| holds);
+    health
+}
+
+/// The health of 8-bit RGB frames and interleaved sound (samples, channels, rate) in memory.
+pub fn health_of_frames(
+    rgb: &[u8],
+    [width, height]: [usize; 2],
+    sound: Option<(&[f32], u16, u32)>,
+    expected: &ExpectedMedia,
+) -> Result<MediaHealth> {
+    let format = Format::new(width, height, Colour::Rgb, Depth::Bits(8)).map_err(Error::usage)?;
+    let glances = || {
+        rgb.par_chunks_exact(format.bytes()).map(|frame| Glance::of_rgb(frame, format)).collect::<Vec<_>>()
+    };
+    let (glances, digest) = rayon::join(glances, || fingerprint::of_bytes(rgb));
+    let mut timeline = Timeline::default();
+    glances.into_iter().for_each(|glance| timeline.push(glance));
+    let levels = sound.map(|(samples, channels, rate)| {
+        let piece = Levels::piece(samples.iter().map(|&sample| sample.into()));
+        Levels::of_samples(&[piece], samples.len() / usize::from(channels), channels.into(), rate)
+    });
+    Ok(MediaHealth { sha256: Some(digest), ..judge(&timeline, format, None, levels, expected) })
+}
+
+/// Checks the output at `path`. With `needs_sound` unset, sound is required if the format has room for it.
+pub fn inspect(
+    path: &Path,
+    expected: ExpectedMedia,
+    needs_sound: Option<bool>,
+    hints: &Hints,
+    progress: Progress<'_>,
+) -> Result<(Inspection, Checks)> {
+    let media = Media::open(path, hints)?;
+    let expected = ExpectedMedia {
+        audio: needs_sound.unwrap_or(media.could_have_sound || media.sound.is_some()),
+        ..expected
+    };
+    let (mut timeline, mut digests, mut is_finite) = (Timeline::default(), Vec::new(), true);
+    let described = media.video.as_ref().map(|video| (video.format, video.fps));
+    if let Some(video) = media.video {
+        let look = |pending: Result<Pending>| {
+            let frame = pending?()?;
+            let is_finite = !matches!(&frame.samples, Samples::F32(values) if values.iter().any(|value| !value.is_finite()));
+            Ok((
+                Glance::of(&frame),
+                foldhash::quality::FixedState::default().hash_one(frame.bytes()),
+                is_finite,
+            ))
+        };
+        in_order(video.frames, video.format, look, |(glance, digest, finite)| {
+            timeline.push(glance);
+            digests.push(digest);
+            is_finite &= finite;
+            progress(timeline.frames(), video.declared_frames);
+        })?;
+    }
+    let sound = media.sound.map(|open| Levels::of(&open()?)).transpose()?;
+    let mut health = described.map(|(format, fps)| judge(&timeline, format, fps, sound, &expected));
+    let mut found = match (&mut health, sound) {
+        (Some(health), _) if health.frames == 0 => return Err(Error::malformed(path, "has no frames")),
+        (Some(health), _) => {
+            health.sha256 = fingerprint::of_file(path).ok();
+            if !is_finite {
+                health.checks.insert(FINITE_FRAMES.into(), false);
+                health.automatic_passed = false;
+            }
+            health.checks.clone()
+        }
+        (None, Some(levels)) => [(SOUND_PRESENT, is_alive(levels))].into_iter().collect(),
+        (None, None) => {
+            return Err(Error::at(path, "holds no frames or sound; `flopgate quality` compares latents"));
+        }
+    };
+    if health.is_none() && (expected.frames.is_some() || expected.size.is_some()) {
+        found.insert("frame_count".into(), false);
+    }
+
+    let mut checks = Checks::default();
+    let mut unchecked = Vec::new();
+    for rule in &RULES[..8] {
+        match found.get(rule.name) {
+            Some(&holds) => checks.gate(rule.gate(
+                GateStatus::holds(holds),
+                figure(rule.name, health.as_ref(), sound),
+                requirement(rule.name, &expected),
+            )),
+            None if rule.name != FINITE_FRAMES => unchecked.push(rule.name),
+            None => {}
+        }
+    }
+    if !unchecked.is_empty() {
+        checks.skip(unchecked.join(", "), "nothing says what to expect, or the format does not hold it");
+    }
+    let duplicate_frames: Vec<_> = (1..digests.len())
+        .filter(|&index| digests[index] == digests[index - 1])
+        .map(|index| index as u64)
+        .collect();
+    if let Some(first) = duplicate_frames.first() {
+        checks.report(SUSPECT.warning(
+            path.display(),
+            "",
+            format!("{} frames repeat the one before, the first at {first}", duplicate_frames.len()),
+        ));
+    }
+    sound.into_iter().for_each(|levels| warn_of_clipping(path, levels, &mut checks));
+    let by_name = RULES[..7].iter().map(|rule| (rule.name, found.get(rule.name).copied())).collect();
+    let format = described.map(|(format, _)| format.to_string());
+    Ok((Inspection { checks: by_name, health, format, duplicate_frames, sound }, checks))
+}
+
+fn figure(check: &str, health: Option<&MediaHealth>, sound: Option<Levels>) -> String {
+    match (check, health, sound) {
+        (SOUND_PRESENT, _, Some(levels)) => format!("RMS {:.4}", levels.rms),
+        ("audio_duration", _, Some(levels)) => format!("{:.3} s", levels.seconds),
+        (SOUND_PRESENT | "audio_duration", ..) => "no sound; for a silent model give --no-audio".into(),
+        (_, None, _) => "no frames".into(),
+        ("frame_count", Some(health), _) => health.frames.to_string(),
+        ("dimensions", Some(health), _) => format!("{}×{}", health.sizes[0][0], health.sizes[0][1]),
+        ("fps", Some(health), _) => health.fps.to_string(),
+        ("no_black_frames", Some(health), _) => format!("{} black", health.black_frames.len()),
+        (FINITE_FRAMES, ..) => "NaN or infinity".into(),
+        (_, Some(health), _) => format!("{} static in a row", health.longest_static_run),
+    }
+}
+
+fn requirement(check: &str, expected: &ExpectedMedia) -> String {
+    match check {
+        "frame_count" => expected.frames.map_or("some".into(), |frames| frames.to_string()),
+        "dimensions" => expected.size.map(|[width, height]| format!("{width}×{height}")).unwrap_or_default(),
+        "fps" => expected.fps.unwrap_or_default().to_string(),
+        SOUND_PRESENT => "finite and above 0".into(),
+        "audio_duration" => "within 0.15 s of the frames".into(),
+        "no_prolonged_static_run" => "under a second".into(),
+        _ => "none".into(),
+    }
+}
+
+pub(crate) fn warn_of_frames(
+    path: &Path,
+    timeline: &Timeline,
+    format: Format,
+    fps: Option<f64>,
+    checks: &mut Checks,
+) {
+    let health = judge(timeline, format, fps, None, &ExpectedMedia::default());
+    for (name, _) in health.checks.iter().filter(|&(_, &holds)| !holds) {
+        checks.report(SUSPECT.warning(
+            path.display(),
+            "",
+            format!("fails {name}: {}", figure(name, Some(&health), None)),
+        ));
+    }
+}
+
+pub(crate) fn warn_of_sound(path: &Path, levels: Levels, checks: &mut Checks) {
+    if levels.rms == 0.0 {
+        checks.report(SUSPECT.warning(path.display(), "", "its sound is silence"));
+    }
+    warn_of_clipping(path, levels, checks);
+}
+
+fn warn_of_clipping(path: &Path, levels: Levels, checks: &mut Checks) {
+    if levels.clipped_share > 1e-4 {
+        let message = format!(
+            "{} of its samples are at or beyond full scale; the peak is {:.4}",
+            percent(levels.clipped_share),
+            levels.peak
+        );
+        checks.report(SUSPECT.warning(path.display(), "", message));
+    }
+}

@@ -1,0 +1,31 @@
+//! Did the output survive? Readers for the files that people have, metrics, gates and health checks.
+//!
+//! Everything streams, frames pair by index, and nothing is resized or resampled. Each frame and each
+//! second of sound is scored by one thread and added in order, so no result depends on the thread count.
+
+mod comparison;
+mod frame;
+mod health;
+mod media;
+mod metrics;
+mod picture;
+mod rgb;
+mod thresholds;
+
+pub use comparison::{Comparison, Diagnosis, Options, compare};
+pub use health::{Inspection, health_of_frames, inspect};
+pub use media::{AxisOrder, FloatRange, Hints};
+pub use metrics::video::{FrameScore, SsimVariant};
+pub use picture::side_by_side;
+pub use thresholds::{METRICS, PRESETS, Thresholds};
+
+use flopgate_schemas::Rule;
+
+/// Told how many frames are done, and how many there are if that is known.
+pub type Progress<'a> = &'a (dyn Fn(u64, Option<u64>) + Sync);
+
+/// Every rule and gate of this crate.
+pub fn rules() -> impl Iterator<Item = Rule> {
+    let metrics = METRICS.iter().map(|metric| metric.rule());
+    comparison::RULES.into_iter().chain(health::RULES).chain(metrics)
+}

@@ -1,0 +1,162 @@
+//! Opening whatever a path holds: frames, sound, tensors or several of them.
+
+mod array;
+mod ffmpeg;
+mod images;
+mod tensors;
+mod wav;
+mod y4m;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+pub use array::Array;
+use flopgate_schemas::directory::{AUDIO, CONTRACT, Directory, FRAMES, LATENTS, VIDEO};
+use flopgate_schemas::{Error, Result};
+pub use tensors::{AxisOrder, FloatRange, Hints};
+
+use crate::frame::{Format, Frame};
+
+/// A frame whose reading or decoding can still happen on any thread.
+pub type Pending = Box<dyn FnOnce() -> Result<Frame> + Send>;
+
+pub struct Video {
+    pub format: Format,
+    /// Absent for tensors and pictures.
+    pub fps: Option<f64>,
+    /// For the progress bar; the frames themselves decide.
+    pub declared_frames: Option<u64>,
+    /// What floats were taken to span.
+    pub float_range: Option<FloatRange>,
+    pub frames: Box<dyn Iterator<Item = Result<Pending>> + Send>,
+}
+
+impl Video {
+    /// A video of `count` frames that can be read in any order.
+    fn indexed(
+        format: Format,
+        count: usize,
+        read: impl Fn(usize) -> Result<Frame> + Send + Sync + 'static,
+    ) -> Self {
+        let read = std::sync::Arc::new(read);
+        let frames = (0..count).map(move |index| {
+            let read = read.clone();
+            Ok(Box::new(move || read(index)) as Pending)
+        });
+        Self {
+            format,
+            fps: None,
+            declared_frames: Some(count as u64),
+            float_range: None,
+            frames: Box::new(frames),
+        }
+    }
+}
+
+pub struct Sound {
+    pub rate: u32,
+    pub channels: usize,
+    /// Samples in one channel.
+    pub length: usize,
+    /// Whether a codec may have added samples at either end.
+    pub padded: bool,
+    /// One list a channel; full scale is 1.
+    pub read: Box<dyn Fn(Range<usize>) -> Result<Vec<Vec<f64>>> + Send + Sync>,
+}
+
+/// Sound that can be opened once the frames of the same file have all been read.
+pub type LaterSound = Box<dyn FnOnce() -> Result<Sound> + Send>;
+
+#[derive(Default)]
+pub struct Media {
+    pub video: Option<Video>,
+    pub sound: Option<LaterSound>,
+    /// `video_latents`, `audio_latents` and any other tensors by name.
+    pub tensors: BTreeMap<String, Array>,
+    /// Whether the format has room for sound, so that none means a missing track.
+    pub could_have_sound: bool,
+}
+
+impl Media {
+    pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
+        let metadata = path.metadata().map_err(|error| Error::at(path, error))?;
+        if metadata.is_dir() {
+            return Self::open_folder(path, hints);
+        }
+        if !metadata.is_file() {
+            return Err(Error::at(path, "is not a regular file; save the stream first"));
+        }
+        let video = |video| Self { video: Some(video), ..Self::default() };
+        match extension(path).as_str() {
+            "npy" => tensors::interpret(vec![Array::from_npy(path)?], hints),
+            "safetensors" => tensors::interpret(Array::from_safetensors(path)?, hints),
+            "y4m" => y4m::open(path).map(video),
+            "png" | "jpg" | "jpeg" => images::open(vec![path.to_owned()]).map(video),
+            "wav" | "wave" => wav::open(path).map(Self::from),
+            "pt" | "pth" | "npz" | "pkl" => Err(Error::at(path, conversion_advice(path))),
+            _ => ffmpeg::open(path),
+        }
+    }
+
+    fn open_folder(path: &Path, hints: &Hints) -> Result<Self> {
+        let directory = Directory::open(path)?;
+        let mut media = Self::default();
+        if let Some(frames) = directory.file(FRAMES)? {
+            // A capture's frames come first and its colours last, unless the user knows better.
+            let layout = Hints { layout: hints.layout.or(Some(AxisOrder::Thwc)), ..hints.clone() };
+            media = Self::open(&frames, hints).or_else(|_| Self::open(&frames, &layout))?;
+        } else if let Some(clip) = directory.file(VIDEO)? {
+            media = Self::open(&clip, hints)?;
+        }
+        let latents = directory.file(LATENTS)?;
+        if media.video.is_none() && latents.is_none() {
+            media.video = images::in_folder(path)?.map(images::open).transpose()?;
+        }
+        if let Some(sound) = directory.file(AUDIO)? {
+            media.sound = Self::from(wav::open(&sound)?).sound;
+        }
+        if let Some(latents) = latents {
+            let as_latents = Hints { layout: Some(AxisOrder::Latent), ..Hints::default() };
+            media.tensors = Self::open(&latents, &as_latents)?.tensors;
+        }
+        if media.video.is_some() || media.sound.is_some() || !media.tensors.is_empty() {
+            return Ok(media);
+        }
+        Err(Error::at(
+            path,
+            match directory.file(CONTRACT)? {
+                Some(_) => {
+                    "is a measurement; give its capture/ folder, which `run --with-capture` writes".into()
+                }
+                None => format!(
+                    "holds none of {FRAMES}, {VIDEO}, {AUDIO} and {LATENTS}, and no PNG or JPEG frames"
+                ),
+            },
+        ))
+    }
+}
+
+impl From<Sound> for Media {
+    fn from(sound: Sound) -> Self {
+        Self { sound: Some(Box::new(|| Ok(sound))), could_have_sound: true, ..Self::default() }
+    }
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn conversion_advice(path: &Path) -> String {
+    let program = match extension(path).as_str() {
+        "npz" => {
+            "import sys,numpy,safetensors.numpy as s; s.save_file(dict(numpy.load(sys.argv[1])),'converted.safetensors')"
+        }
+        _ => {
+            "import sys,torch,safetensors.torch as s; x=torch.load(sys.argv[1],map_location='cpu',weights_only=True); \
+             x=x if isinstance(x,dict) else {'tensor':x}; \
+             s.save_file({k:v.contiguous() for k,v in x.items() if torch.is_tensor(v)},'converted.safetensors')"
+        }
+    };
+    format!("this format is not read; convert it to safetensors with\npython -c \"{program}\" FILE")
+}

@@ -1,0 +1,255 @@
+//! What a tensor is: frames, sound or a latent. Where that is ambiguous, the user is asked.
+
+use clap::{Args, ValueEnum};
+use flopgate_schemas::{Error, Result};
+use rayon::prelude::*;
+use safetensors::Dtype;
+
+use super::{Array, Media, Sound, Video};
+use crate::frame::{Colour, Depth, Format, Frame, Samples};
+
+/// H3's rate, for sound in a tensor.
+const DEFAULT_SAMPLE_RATE: u32 = 32_000;
+
+/// The axes of a tensor, after any batch axes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum AxisOrder {
+    /// Frames, lines, columns, colours
+    Thwc,
+    /// Frames, colours, lines, columns
+    Tchw,
+    /// Colours, frames, lines, columns
+    Cthw,
+    /// Channels and samples, in either order
+    Sound,
+    /// No picture: compared by relative L2
+    Latent,
+}
+
+/// What black and white are in float frames.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum FloatRange {
+    /// 0 to 1
+    Unit,
+    /// -1 to 1
+    Signed,
+    /// 0 to 255
+    Byte,
+}
+
+/// What a tensor file cannot say about itself.
+#[derive(Debug, Clone, Default, Args)]
+pub struct Hints {
+    /// The axes of tensors, where their shape is ambiguous
+    #[arg(long, value_enum, ignore_case = true)]
+    pub layout: Option<AxisOrder>,
+    /// The range of float frames, where their values are ambiguous
+    #[arg(long, value_enum, ignore_case = true)]
+    pub range: Option<FloatRange>,
+    /// The rate of sound in a tensor [default: 32000]
+    #[arg(long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=768_000))]
+    pub sample_rate: Option<u32>,
+}
+
+pub fn interpret(arrays: Vec<Array>, hints: &Hints) -> Result<Media> {
+    let mut media = Media::default();
+    let alone = arrays.len() == 1;
+    for array in arrays {
+        let path = array.stored.path.clone();
+        if array.len() == 0 {
+            return Err(Error::malformed(&path, format!("`{}` is empty", array.name)));
+        }
+        let twice =
+            || Err(Error::at(&path, "holds several videos or sounds; save one, or give --layout latent"));
+        match hints.layout.map_or_else(|| axis_order(&array), Ok)? {
+            AxisOrder::Latent => {
+                let name = if alone { latent_kind(&array).into() } else { array.name.clone() };
+                media.tensors.insert(name, array);
+            }
+            AxisOrder::Sound if media.sound.is_some() => return twice(),
+            AxisOrder::Sound => media.sound = Media::from(sound(array, hints)?).sound,
+            _ if media.video.is_some() => return twice(),
+            order => media.video = Some(video(array, order, hints)?),
+        }
+    }
+    Ok(media)
+}
+
+/// Two lone tensors are paired whatever their names.
+fn latent_kind(array: &Array) -> &'static str {
+    let name = array.name.to_lowercase();
+    let is_audio =
+        name.contains("audio") || !name.contains("video") && matches!(array.unbatched_shape(), [2, _, _]);
+    if is_audio { "audio_latents" } else { "video_latents" }
+}
+
+fn is_pixels(dtype: Dtype) -> bool {
+    matches!(dtype, Dtype::U8 | Dtype::U16)
+}
+
+/// Frames, colours, lines and columns under `order`, if the shape allows it.
+fn dimensions(array: &Array, order: AxisOrder) -> Option<[usize; 4]> {
+    let (batch, inner) = array.shape.split_at(array.shape.len().saturating_sub(4));
+    let batch: usize = batch.iter().product();
+    let [frames, colours, height, width] = match (order, inner) {
+        (AxisOrder::Thwc, &[frames, height, width, colours])
+        | (AxisOrder::Tchw, &[frames, colours, height, width]) => [frames, colours, height, width],
+        (AxisOrder::Cthw, &[colours, frames, height, width]) if batch == 1 => {
+            [frames, colours, height, width]
+        }
+        (AxisOrder::Thwc, &[height, width, colours @ (1 | 3)])
+        | (AxisOrder::Tchw, &[colours @ 3, height, width]) => [1, colours, height, width],
+        (AxisOrder::Thwc, &[frames, height, width]) => [frames, 1, height, width],
+        (AxisOrder::Thwc, &[height, width]) => [1, 1, height, width],
+        _ => return None,
+    };
+    matches!(colours, 1 | 3).then_some([batch * frames, colours, height, width])
+}
+
+fn axis_order(array: &Array) -> Result<AxisOrder> {
+    if array.name.to_lowercase().contains("latent") {
+        return Ok(AxisOrder::Latent);
+    }
+    let readings = |colours: usize| {
+        let orders = [AxisOrder::Thwc, AxisOrder::Tchw, AxisOrder::Cthw].into_iter();
+        let mut fitting: Vec<_> = (orders.filter_map(|order| Some((order, dimensions(array, order)?))))
+            .filter(|&(_, [_, found, height, width])| found == colours && height.min(width) > 4)
+            .collect();
+        // With one frame, two orders may be the same bytes.
+        fitting.dedup_by_key(|&mut (order, size)| {
+            (size, size[0] > 1 && order == AxisOrder::Cthw || order == AxisOrder::Thwc)
+        });
+        fitting
+    };
+    let colour = readings(3);
+    let found = if colour.is_empty() && is_pixels(array.dtype) { readings(1) } else { colour };
+    match (&found[..], array.unbatched_shape()) {
+        ([(order, _)], _) => Ok(*order),
+        ([], [(4096..)] | [..=8, (4096..)] | [(4096..), ..=8]) if !is_pixels(array.dtype) => {
+            Ok(AxisOrder::Sound)
+        }
+        ([], _) if !is_pixels(array.dtype) => Ok(AxisOrder::Latent),
+        _ => Err(Error::at(
+            &array.stored.path,
+            format!(
+                "the axes of `{}` {:?} are ambiguous; give --layout thwc, tchw, cthw or latent",
+                array.name, array.shape
+            ),
+        )),
+    }
+}
+
+fn video(array: Array, order: AxisOrder, hints: &Hints) -> Result<Video> {
+    let path = array.stored.path.clone();
+    let [frames, colours, height, width] = dimensions(&array, order)
+        .ok_or_else(|| Error::at(&path, format!("{:?} is not {order:?} with 1 or 3 colours", array.shape)))?;
+    let (depth, float_range) = match array.dtype {
+        Dtype::U8 => (Depth::Bits(8), None),
+        Dtype::U16 => (Depth::Bits(16), None),
+        _ => (Depth::Float, Some(hints.range.map_or_else(|| float_range(&array), Ok)?)),
+    };
+    let colour = if colours == 3 { Colour::Rgb } else { Colour::Gray };
+    let format = Format::new(width, height, colour, depth).map_err(|cause| Error::malformed(&path, cause))?;
+    let (pixels, element) = (height * width, array.dtype.bitsize() / 8);
+    let read = move |index: usize| {
+        let bytes = if order == AxisOrder::Thwc || colours == 1 {
+            array.bytes(index * colours * pixels..(index + 1) * colours * pixels)?
+        } else {
+            let start = |colour: usize| {
+                pixels * if order == AxisOrder::Tchw { 3 * index + colour } else { colour * frames + index }
+            };
+            let [red, green, blue] =
+                [0, 1, 2].map(|colour| array.bytes(start(colour)..start(colour) + pixels));
+            let planes = [red?, green?, blue?];
+            match element {
+                1 => interleave::<1>(&planes),
+                2 => interleave::<2>(&planes),
+                4 => interleave::<4>(&planes),
+                _ => interleave::<8>(&planes),
+            }
+        };
+        let (black, span) = match float_range {
+            None => return Ok(Frame::from_bytes(format, bytes)),
+            Some(FloatRange::Unit) => (0.0, 1.0),
+            Some(FloatRange::Signed) => (-1.0, 2.0),
+            Some(FloatRange::Byte) => (0.0, 255.0),
+        };
+        let mut scaled = Vec::with_capacity(colours * pixels);
+        for bytes in bytes.chunks(element << 12) {
+            let values = flopgate_schemas::tensors::Tensor { dtype: array.dtype, shape: &[], bytes }.values();
+            scaled.extend(values.into_iter().flatten().map(|value| ((value - black) / span) as f32));
+        }
+        Ok(Frame { format, samples: Samples::F32(scaled) })
+    };
+    Ok(Video { float_range, ..Video::indexed(format, frames, read) })
+}
+
+fn interleave<const WIDTH: usize>(planes: &[Vec<u8>; 3]) -> Vec<u8> {
+    let [red, green, blue] = planes.each_ref().map(|plane| plane.as_chunks::<WIDTH>().0);
+    let pixels: Vec<_> =
+        red.iter().zip(green).zip(blue).map(|((&red, &green), &blue)| [red, green, blue]).collect();
+    pixels.into_flattened().into_flattened()
+}
+
+/// The narrowest usual range that holds every value. A wider guess would flatter the scores.
+fn float_range(array: &Array) -> Result<FloatRange> {
+    let widen = |(low, high): (f64, f64), (least, most): (f64, f64)| (low.min(least), high.max(most));
+    let extremes = array.pieces().into_par_iter().map(|piece| {
+        let finite = array.values(piece)?.into_iter().filter(|value| value.is_finite());
+        Ok(finite.map(|value| (value, value)).fold((0.0, 0.0), widen))
+    });
+    let found: Result<_> = extremes.try_reduce(|| (0.0, 0.0), |a, b| Ok(widen(a, b)));
+    match found? {
+        (0.0.., ..=1.0) => Ok(FloatRange::Unit),
+        (-1.0..-0.25, ..=1.0) => Ok(FloatRange::Signed),
+        (0.0.., 16.0..=255.0) => Ok(FloatRange::Byte),
+        (low, high) => Err(Error::at(
+            &array.stored.path,
+            format!(
+                "values from {low} to {high} fit no one range; give --range unit, signed or byte, or --layout latent"
+            ),
+        )),
+    }
+}
+
+fn sound(array: Array, hints: &Hints) -> Result<Sound> {
+    let (channels, length, interleaved) = match *array.unbatched_shape() {
+        [length] => (1, length, false),
+        [channels @ ..=64, length] if channels <= length => (channels, length, false),
+        [length, channels @ ..=64] => (channels, length, true),
+        _ => {
+            return Err(Error::at(
+                &array.stored.path,
+                format!("{:?} is not channels and samples", array.shape),
+            ));
+        }
+    };
+    let full_scale = match array.dtype {
+        Dtype::I16 => 2f64.powi(15),
+        Dtype::I32 => 2f64.powi(31),
+        _ => 1.0,
+    };
+    let read = move |range: std::ops::Range<usize>| {
+        let channel = |channel: usize| {
+            let (span, first, step) = match interleaved {
+                true => (range.start * channels..range.end * channels, channel, channels),
+                false => (channel * length + range.start..channel * length + range.end, 0, 1),
+            };
+            Ok(array
+                .values(span)?
+                .into_iter()
+                .skip(first)
+                .step_by(step)
+                .map(|value| value / full_scale)
+                .collect())
+        };
+        (0..channels).map(channel).collect()
+    };
+    Ok(Sound {
+        rate: hints.sample_rate.unwrap_or(DEFAULT_SAMPLE_RATE),
+        channels,
+        length,
+        padded: false,
+        read: Box::new(read),
+    })
+}

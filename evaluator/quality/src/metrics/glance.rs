@@ -1,0 +1,111 @@
+//! What a sparse sample of each frame shows: black frames, stillness, and enough to find an offset.
+
+use flopgate_schemas::health::{HumanReview, MediaHealth};
+use flopgate_schemas::json::UniqueMap;
+
+use super::pixel_error;
+use crate::frame::{Format, Frame};
+
+/// Upstream samples every eighth line and column.
+const STRIDE: usize = 8;
+const BLACK_BELOW: f64 = 1.0;
+const STATIC_BELOW: f64 = 0.02;
+const THUMBNAIL: usize = 64;
+const MAX_OFFSET: i64 = 12;
+
+/// One frame's sample, as RGB from 0 to 255.
+pub struct Glance {
+    values: Vec<f32>,
+    mean: f64,
+    deviation: f64,
+    thumbnail: [f32; THUMBNAIL],
+}
+
+impl Glance {
+    pub fn of(frame: &Frame) -> Self {
+        Self::of_values(frame.sampled(STRIDE).into_flattened())
+    }
+
+    /// For a frame of 8-bit RGB that belongs to someone else.
+    pub fn of_rgb(rgb: &[u8], format: Format) -> Self {
+        Self::of_values(crate::rgb::sample(rgb, format, STRIDE).into_flattened())
+    }
+
+    fn of_values(values: Vec<f32>) -> Self {
+        let zeros = vec![0.0; values.len().div_ceil(THUMBNAIL)];
+        let (mut thumbnail, mut squares, mut sum) = ([0.0; THUMBNAIL], 0.0, 0.0);
+        for (level, part) in thumbnail.iter_mut().zip(values.chunks(zeros.len())) {
+            let [squared, absolute] = pixel_error::sums(part, &zeros[..part.len()]);
+            (*level, squares, sum) =
+                ((absolute / part.len() as f64) as f32, squares + squared, sum + absolute);
+        }
+        let mean = sum / values.len() as f64;
+        Self {
+            deviation: (squares / values.len() as f64 - mean * mean).max(0.0).sqrt(),
+            values,
+            mean,
+            thumbnail,
+        }
+    }
+}
+
+/// A clip's glances, in order.
+#[derive(Default)]
+pub struct Timeline {
+    previous: Vec<f32>,
+    means: Vec<f64>,
+    changes: Vec<f64>,
+    black: Vec<u64>,
+    thumbnails: Vec<[f32; THUMBNAIL]>,
+}
+
+impl Timeline {
+    pub fn push(&mut self, glance: Glance) {
+        if glance.mean < BLACK_BELOW && glance.deviation < BLACK_BELOW {
+            self.black.push(self.frames());
+        }
+        if !self.previous.is_empty() {
+            self.changes
+                .push(pixel_error::sums(&self.previous, &glance.values)[1] / self.previous.len() as f64);
+        }
+        self.means.push(glance.mean);
+        self.thumbnails.push(glance.thumbnail);
+        self.previous = glance.values;
+    }
+
+    pub fn frames(&self) -> u64 {
+        self.means.len() as u64
+    }
+
+    /// The figures of `quality.json`, with no checks made yet.
+    pub fn figures(&self, format: Format, fps: f64) -> MediaHealth {
+        let runs = self.changes.split(|&change| change >= STATIC_BELOW);
+        MediaHealth {
+            checks: UniqueMap::default(),
+            automatic_passed: false,
+            frames: self.frames(),
+            sizes: vec![[format.width as u64, format.height as u64]],
+            fps,
+            audio_duration_seconds: None,
+            black_frames: self.black.clone(),
+            longest_static_run: runs.map(|run| run.len() as u64).max().unwrap_or(0),
+            frame_mean: self.means.clone(),
+            adjacent_frame_difference: self.changes.clone(),
+            sha256: None,
+            human_review: HumanReview::default(),
+        }
+    }
+
+    /// By how many frames `other` is late, if a shift fits far better than none.
+    pub fn offset_of(&self, other: &Self) -> Option<i64> {
+        let misfit = |offset: i64| {
+            let ours = self.thumbnails.iter().skip(offset.min(0).unsigned_abs() as usize);
+            let pairs = ours.zip(other.thumbnails.iter().skip(offset.max(0) as usize));
+            super::mean(pairs.map(|(a, b)| pixel_error::sums(a, b)[0]))
+        };
+        let reach = MAX_OFFSET.min(self.frames().min(other.frames()) as i64 / 3);
+        let (least, best) =
+            (-reach..=reach).map(|offset| (misfit(offset), offset)).min_by(|a, b| a.0.total_cmp(&b.0))?;
+        (least < misfit(0) / 4.0).then_some(best)
+    }
+}

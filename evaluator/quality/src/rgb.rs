@@ -1,0 +1,150 @@
+//! Stored planes to RGB, by one pinned formula, so that no score depends on an ffmpeg build.
+//!
+//! Chroma is repeated, and each product is cut to 13 fractional bits. For 8-bit 4:2:0 and 4:2:2 that
+//! is bit for bit what ffmpeg's default conversion gives on x86.
+
+use fearless_simd::{Level, dispatch};
+
+use crate::frame::{Colour, Depth, Format, Frame, Matrix, Sample, Samples, with_samples};
+
+const FRACTION_BITS: u32 = 13;
+
+#[derive(Clone, Copy)]
+struct Conversion {
+    black: i32,
+    neutral: i32,
+    peak: i32,
+    luma: i32,
+    red_from_v: i32,
+    green_from_u: i32,
+    green_from_v: i32,
+    blue_from_u: i32,
+}
+
+impl Conversion {
+    fn new(matrix: Matrix, full_range: bool, depth: Depth) -> Self {
+        let (red, blue) = match matrix {
+            Matrix::Bt601 => (0.299, 0.114),
+            Matrix::Bt709 => (0.2126, 0.0722),
+            Matrix::Bt2020 => (0.2627, 0.0593),
+        };
+        let (peak, green) = (f64::from(depth.peak()), 1.0 - red - blue);
+        let unit = (peak + 1.0) / 256.0;
+        let [luma, chroma] =
+            if full_range { [1.0; 2] } else { [219.0, 224.0].map(|span| peak / (span * unit)) };
+        let fixed = |factor: f64| (factor * f64::from(1 << FRACTION_BITS)).round() as i32;
+        Self {
+            black: if full_range { 0 } else { 16 * unit as i32 },
+            neutral: 128 * unit as i32,
+            peak: peak as i32,
+            luma: fixed(luma),
+            red_from_v: fixed(2.0 * (1.0 - red) * chroma),
+            green_from_u: fixed(-2.0 * (1.0 - blue) * blue / green * chroma),
+            green_from_v: fixed(-2.0 * (1.0 - red) * red / green * chroma),
+            blue_from_u: fixed(2.0 * (1.0 - blue) * chroma),
+        }
+    }
+
+    #[inline(always)]
+    fn pixel(&self, y: i32, u: i32, v: i32) -> [i32; 3] {
+        let times = |value: i32, factor: i32| (value * factor) >> FRACTION_BITS;
+        let (y, u, v) = (times(y - self.black, self.luma), u - self.neutral, v - self.neutral);
+        let green = times(u, self.green_from_u) + times(v, self.green_from_v);
+        let clamp = |chroma: i32| (y + chroma).max(0).min(self.peak);
+        [clamp(times(v, self.red_from_v)), clamp(green), clamp(times(u, self.blue_from_u))]
+    }
+}
+
+#[inline(always)]
+fn convert<T: Sample + Into<i32>>(
+    planes: &[T],
+    format: Format,
+    conversion: Conversion,
+    narrow: impl Fn(i32) -> T,
+) -> Vec<T> {
+    let (Format { width, height, .. }, [chroma_width, chroma_height]) = (format, format.planes()[1]);
+    let Colour::Yuv { subsampling: [across, down], .. } = format.colour else {
+        unreachable!("only YUV is converted")
+    };
+    let (luma, chroma) = planes.split_at(width * height);
+    let mut rgb = vec![T::zeroed(); 3 * width * height];
+    let mut wide = [(); 2].map(|()| vec![T::zeroed(); chroma_width << across]);
+    for (line, (out, luma)) in rgb.chunks_exact_mut(3 * width).zip(luma.chunks_exact(width)).enumerate() {
+        for (plane, wide) in wide.iter_mut().enumerate().filter(|_| line % (1 << down) == 0) {
+            let stored = &chroma[(plane * chroma_height + (line >> down)) * chroma_width..][..chroma_width];
+            match across {
+                0 => wide.copy_from_slice(stored),
+                _ => wide
+                    .as_chunks_mut()
+                    .0
+                    .iter_mut()
+                    .zip(stored)
+                    .for_each(|(pair, &sample)| *pair = [sample; 2]),
+            }
+        }
+        for ((out, &y), (&u, &v)) in
+            out.as_chunks_mut().0.iter_mut().zip(luma).zip(wide[0].iter().zip(&wide[1]))
+        {
+            let [red, green, blue] = conversion.pixel(y.into(), u.into(), v.into());
+            *out = [narrow(red), narrow(green), narrow(blue)];
+        }
+    }
+    rgb
+}
+
+impl Frame {
+    /// The same picture in RGB, at the same depth.
+    pub fn into_rgb(self) -> Self {
+        fn tripled<T: Copy>(gray: &[T]) -> Vec<T> {
+            gray.iter().flat_map(|&sample| [sample; 3]).collect()
+        }
+        let format = self.format;
+        let samples = match (format.colour, &self.samples) {
+            (Colour::Rgb, _) => return self,
+            (Colour::Gray, Samples::U8(gray)) => Samples::U8(tripled(gray)),
+            (Colour::Gray, Samples::U16(gray)) => Samples::U16(tripled(gray)),
+            (Colour::Gray, Samples::F32(gray)) => Samples::F32(tripled(gray)),
+            (Colour::Yuv { matrix, full_range, .. }, samples) => {
+                let conversion = Conversion::new(matrix, full_range, format.depth);
+                dispatch!(Level::new(), _simd => match samples {
+                    Samples::U8(planes) => Samples::U8(convert(planes, format, conversion, |value| value as u8)),
+                    Samples::U16(planes) => Samples::U16(convert(planes, format, conversion, |value| value as u16)),
+                    Samples::F32(_) => unreachable!("no reader gives float YUV"),
+                })
+            }
+        };
+        Self { format: Format { colour: Colour::Rgb, ..format }, samples }
+    }
+
+    /// RGB from 0 to 255 at every `stride`-th line and column.
+    pub fn sampled(&self, stride: usize) -> Vec<[f32; 3]> {
+        with_samples!(&self.samples, |samples| sample(samples, self.format, stride))
+    }
+}
+
+/// As [`Frame::sampled`], for borrowed samples.
+pub fn sample<T: Sample>(samples: &[T], format: Format, stride: usize) -> Vec<[f32; 3]> {
+    let (Format { width, height, .. }, scale) = (format, 255.0 / format.depth.peak());
+    let at = |index: usize| -> f32 { samples[index].into() };
+    let mut pixels = Vec::with_capacity(width.div_ceil(stride) * height.div_ceil(stride));
+    let mut each = |pixel: &dyn Fn(usize, usize) -> [f32; 3]| {
+        for y in (0..height).step_by(stride) {
+            pixels.extend((0..width).step_by(stride).map(|x| pixel(x, y).map(|value| value * scale)));
+        }
+    };
+    match format.colour {
+        Colour::Rgb => each(&|x, y| [0, 1, 2].map(|channel| at(3 * (y * width + x) + channel))),
+        Colour::Gray => each(&|x, y| [at(y * width + x); 3]),
+        Colour::Yuv { subsampling: [across, down], matrix, full_range } => {
+            let conversion = Conversion::new(matrix, full_range, format.depth);
+            let [chroma_width, chroma_height] = format.planes()[1];
+            each(&|x, y| {
+                let u = width * height + (y >> down) * chroma_width + (x >> across);
+                let [y, u, v] =
+                    [y * width + x, u, u + chroma_width * chroma_height].map(|index| at(index) as i32);
+                conversion.pixel(y, u, v).map(|value| value as f32)
+            });
+        }
+    }
+    pixels
+}

@@ -1,0 +1,80 @@
+use flopgate_acceptance::audit::{Audit, Pair};
+use flopgate_schemas::units::{grouped, percent};
+
+use super::{bars, known, span};
+use crate::{Block, Document, Series};
+
+const STEPS_SHOWN: usize = 8;
+
+fn row(label: impl ToString, pair: Pair) -> Vec<String> {
+    let difference = pair.recorded as i128 - pair.expected as i128;
+    vec![label.to_string(), grouped(pair.recorded), grouped(pair.expected), grouped(difference)]
+}
+
+/// Recorded against expected work.
+pub fn audit(audit: &Audit) -> Document {
+    let mut document = Document::new(format!("Audit of {}", audit.measurement), Some(&audit.judgement));
+    let (Some(architecture), Some(rows)) = (&audit.architecture, audit.rows) else { return document };
+    document.headline.push(format!(
+        "Claimed {} TFLOP/s a card; the plan gives {}.",
+        span(&audit.claimed_tflops),
+        span(&audit.corrected_tflops)
+    ));
+    document.headline.extend(
+        audit
+            .corrected_copy
+            .as_ref()
+            .map(|copy| format!("A corrected copy, marked as an audit, is in {copy}.")),
+    );
+    let invariant = audit
+        .tp_invariant_tflops
+        .map(|rate| format!("{rate:.2} TFLOP/s, counting only what one card would need"));
+    let facts = [
+        ("recounted", Some(architecture.to_string())),
+        ("rows", Some(format!("{}, {} of them text", rows.used(), rows.text))),
+        ("TP-invariant", invariant),
+    ];
+    document.section("Plan", [known(facts)]);
+
+    // The first run and rank that differ say the most.
+    let differs = |rank: &&flopgate_acceptance::audit::RankAudit| !rank.causes.is_empty();
+    let run =
+        audit.runs.iter().find(|run| run.ranks.iter().any(|rank| differs(&rank))).unwrap_or(&audit.runs[0]);
+    let rank = run.ranks.iter().find(differs).unwrap_or(&run.ranks[0]);
+    let header = |first| [first, "recorded", "expected", "difference"];
+    let by_rank = run.ranks.iter().map(|rank| row(rank.rank, rank.total));
+    document.section(format!("By rank, {}", run.run), [Block::table(header("rank"), by_rank)]);
+    let place = format!("{} rank {}", run.run, rank.rank);
+    let causes = rank.causes.iter().map(|share| {
+        let description =
+            format!("{}{}", share.description, if share.declared { " (declared by the map)" } else { "" });
+        [
+            description,
+            grouped(share.flops),
+            percent(share.flops as f64 / rank.total.expected as f64),
+            share.layers.to_string(),
+        ]
+    });
+    document.section(
+        format!("Causes, {place}"),
+        (!rank.causes.is_empty()).then(|| Block::table(["cause", "FLOPs", "of the plan", "layers"], causes)),
+    );
+    let series = |name, side: fn(&Pair) -> u128| {
+        Series::indexed(name, rank.by_kind.values().map(|pair| side(pair) as f64 / 1e12))
+    };
+    let kinds = [
+        Block::table(header("layers"), rank.by_kind.iter().map(|(kind, &pair)| row(kind.name(), pair))),
+        bars(
+            "TFLOP",
+            rank.by_kind.keys().map(|kind| kind.name()),
+            [series("recorded", |pair| pair.recorded), series("expected", |pair| pair.expected)],
+        ),
+    ];
+    document.section(format!("By layer kind, {place}"), kinds);
+    let steps = rank.by_step.iter().enumerate().take(STEPS_SHOWN).map(|(step, &pair)| row(step, pair));
+    let table = (!rank.by_step.is_empty()).then(|| Block::table(header("step"), steps));
+    let more =
+        (rank.by_step.len() > STEPS_SHOWN).then(|| Block::Text("--format json has every step.".into()));
+    document.section(format!("By step, {place}"), table.into_iter().chain(more));
+    document
+}

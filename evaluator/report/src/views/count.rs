@@ -1,0 +1,54 @@
+use flopgate_acceptance::Counted;
+use flopgate_schemas::units::grouped;
+
+use super::{known, span, work_by_kind};
+use crate::{Block, Document};
+
+/// The analytic count of a workload.
+pub fn count(counted: &Counted) -> Document {
+    let Counted { rows, ranks, .. } = counted;
+    let mut document = Document::new(format!("{} on {}", counted.workflow, counted.architecture), None);
+    document.headline.push(format!(
+        "{} useful FLOPs on rank 0 of {}, in {} calls on {} rows.",
+        grouped(ranks[0].useful_flops),
+        ranks.len(),
+        counted.dit_calls,
+        grouped(counted.used_length),
+    ));
+    let rates: Option<Vec<_>> = ranks.iter().map(|rank| rank.tflops).collect();
+    document.headline.extend(
+        rates
+            .zip(counted.seconds)
+            .map(|(rates, seconds)| format!("In {seconds} s that is {} TFLOP/s a card.", span(&rates))),
+    );
+
+    let sigmas = |sigmas: &[f64]| {
+        let text: Vec<_> = sigmas.iter().map(|sigma| ((sigma * 1e6).round() / 1e6).to_string()).collect();
+        if text.len() > 9 {
+            format!("{} … {}", text[..3].join(" "), text[text.len() - 3..].join(" "))
+        } else {
+            text.join(" ")
+        }
+    };
+    let conditions = rows.condition_video + rows.condition_audio;
+    let facts = [
+        ("output", Some(format!("{}×{}, {} frames", counted.width, counted.height, counted.frames))),
+        (
+            "rows",
+            Some(format!(
+                "{} text, {conditions} condition, {} audio, {} video; padded to {}",
+                rows.text, rows.audio, rows.video, counted.padded_length
+            )),
+        ),
+        ("video sigmas", Some(sigmas(&counted.video_sigmas))),
+        ("audio sigmas", Some(sigmas(&counted.audio_sigmas))),
+        ("on one card", (ranks.len() > 1).then(|| format!("{} FLOPs", grouped(counted.tp_invariant_flops)))),
+    ];
+    document.section("Workload", [known(facts)]);
+    let by_rank = ranks
+        .iter()
+        .map(|rank| [rank.rank.to_string(), grouped(rank.useful_flops), grouped(rank.redundant_flops)]);
+    document.section("By rank", [Block::table(["rank", "useful FLOPs", "redundant FLOPs"], by_rank)]);
+    document.section("Where the work is, over all ranks", work_by_kind(&counted.useful_by_kind));
+    document
+}
