@@ -1,6 +1,7 @@
 //! The `flopgate` command line: arguments in, one call, output out.
 
 mod commands;
+mod launch;
 mod output;
 mod progress;
 

@@ -50,15 +50,7 @@ impl Output {
         if self.format == Format::Junit && !judges {
             return Err(Error::usage("--format junit needs a command with a verdict"));
         }
-        match &self.html {
-            Some(page)
-                if page.exists()
-                    && !page.extension().is_some_and(|found| found == "html" || found == "htm") =>
-            {
-                Err(Error::at(page, "already exists; only an .html file is replaced"))
-            }
-            _ => Ok(()),
-        }
+        self.html.iter().try_for_each(|page| check_replaceable(page, "html"))
     }
 
     /// Whether a page will be written, so that pictures are worth drawing.
@@ -103,6 +95,17 @@ impl Output {
             }
         }
     }
+}
+
+/// Refuses to put a report in the place of a file of another kind, which a slip of the shell could name.
+pub fn check_replaceable(path: &Path, extension: &str) -> Result<()> {
+    if path.is_file()
+        && path.metadata().is_ok_and(|file| file.len() > 0)
+        && path.extension().is_none_or(|found| !found.eq_ignore_ascii_case(extension))
+    {
+        return Err(Error::at(path, format!("already exists; only a .{extension} file is replaced")));
+    }
+    Ok(())
 }
 
 /// Writes a report that was asked for by name, with any folders that it needs.

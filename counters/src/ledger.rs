@@ -103,8 +103,12 @@ impl Ledger {
 
     /// Books an operation that ran as `executed`, of which only `needed` reaches the result.
     pub fn record(&mut self, layer: &str, executed: Op, needed: Op, sharing: Sharing) {
-        let executed = executed.flops();
-        let needed = needed.flops().min(executed);
+        self.record_flops(layer, executed.flops(), needed.flops(), sharing);
+    }
+
+    /// As [`Self::record`], for an operator with a formula of its own.
+    pub fn record_flops(&mut self, layer: &str, executed: Flops, needed: Flops, sharing: Sharing) {
+        let needed = needed.min(executed);
         let useful = match sharing {
             Sharing::Unique => needed,
             Sharing::ReplicatedRows(0) => 0,

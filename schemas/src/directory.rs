@@ -40,6 +40,13 @@ pub fn run_folder(number: u32) -> String {
     format!("run-{number}")
 }
 
+/// Whether `name` is safe as one folder's name on any system.
+pub fn is_plain_name(name: &str) -> bool {
+    name.starts_with(char::is_alphanumeric)
+        && name.len() <= 200
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+}
+
 fn taken(root: &Path) -> Error {
     Error::at(root, "already exists, and results are never overwritten; choose a new directory")
 }

@@ -15,6 +15,7 @@ pub mod telemetry;
 pub mod tensors;
 pub mod units;
 mod verdict;
+pub mod worker;
 
 pub use error::{Error, Result};
 pub use verdict::{Checks, Finding, Gate, GateStatus, Judgement, NotChecked, Rule, Severity, Verdict};

@@ -104,8 +104,19 @@ pub fn overlay<T: Serialize + DeserializeOwned>(base: &T, over: &T) -> T {
     let is_set = |value: &Value| {
         !value.is_null() && *value != false && value.as_array().is_none_or(|list| !list.is_empty())
     };
-    merged.extend(fields(over).into_iter().filter(|(_, value)| is_set(value)));
+    for (key, value) in fields(over).into_iter().filter(|(_, value)| is_set(value)) {
+        match (&mut merged[&key], value) {
+            (Value::Object(table), Value::Object(entries)) => table.extend(entries),
+            (field, value) => *field = value,
+        }
+    }
     serde_json::from_value(merged.into()).expect("the fields came from the same type")
+}
+
+/// For flags: `KEY=VALUE`, where a value that is not JSON is text.
+pub fn assignment(text: &str) -> Result<(String, Value), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }
 
 /// For flags: `nan` and `inf` parse as floats, but no setting can be either.

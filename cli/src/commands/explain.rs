@@ -16,7 +16,14 @@ pub struct Explain {
 /// Every rule and gate that any command can report.
 fn rules() -> Vec<Rule> {
     let shared = [Rule::MALFORMED, flopgate_schemas::directory::CONFINED];
-    shared.into_iter().chain(flopgate_acceptance::rules()).chain(flopgate_quality::rules()).collect()
+    shared
+        .into_iter()
+        .chain(flopgate_acceptance::rules())
+        .chain(flopgate_quality::rules())
+        .chain(flopgate_compare::rules())
+        .chain(flopgate_profile::RULES)
+        .chain(flopgate_campaign::RULES)
+        .collect()
 }
 
 impl Explain {

@@ -1,11 +1,16 @@
 //! One module for each command.
 
 mod audit;
+mod campaign;
+mod compare;
 mod count;
 mod evaluate;
 mod explain;
 mod inspect;
+mod profile;
 mod quality;
+mod run;
+mod schema;
 
 use clap::{CommandFactory, Subcommand};
 use flopgate_schemas::Result;
@@ -15,6 +20,8 @@ use crate::output::{Output, print};
 #[derive(Subcommand)]
 #[expect(clippy::large_enum_variant, reason = "there is one command in a process")]
 pub enum Command {
+    /// Measure an engine with a warmup and three requests, then evaluate it
+    Run(run::Run),
     /// Check a measurement against the rules, recount it, and apply a policy
     Evaluate(evaluate::Evaluate),
     /// Count the FLOPs of an H3 request, without running anything
@@ -25,8 +32,16 @@ pub enum Command {
     Quality(quality::Quality),
     /// Check the health of one output
     Inspect(inspect::Inspect),
+    /// Compare a candidate's latency with a matched baseline's
+    Compare(compare::Compare),
+    /// Show where the time of a profiler trace went
+    Profile(profile::Profile),
+    /// Run or gather a matrix of measurements into one table and one page
+    Campaign(campaign::Campaign),
     /// Say why a rule exists and what to do about it
     Explain(explain::Explain),
+    /// Print the JSON Schema of a file or of a command's output
+    Schema(schema::PrintSchema),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -34,7 +49,7 @@ pub enum Command {
 impl Command {
     /// Whether the command ends in a verdict.
     pub fn judges(&self) -> bool {
-        !matches!(self, Self::Count(_) | Self::Explain(_) | Self::Completions { .. })
+        !matches!(self, Self::Count(_) | Self::Explain(_) | Self::Schema(_) | Self::Completions { .. })
     }
 
     pub fn run(self, output: &Output) -> Result<u8> {
@@ -44,6 +59,11 @@ impl Command {
             Self::Audit(command) => command.run(output),
             Self::Quality(command) => command.run(output),
             Self::Inspect(command) => command.run(output),
+            Self::Run(command) => command.run(output),
+            Self::Compare(command) => command.run(output),
+            Self::Profile(command) => command.run(output),
+            Self::Campaign(command) => command.run(output),
+            Self::Schema(command) => command.run(),
             Self::Explain(command) => command.run(output),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

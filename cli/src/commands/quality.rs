@@ -11,7 +11,7 @@ use flopgate_schemas::{Checks, Error, Judgement, Result, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::output::{Output, write_file};
+use crate::output::{Output, check_replaceable, write_file};
 use crate::progress;
 
 /// Three of these fit across a page.
@@ -57,6 +57,18 @@ impl QualityFlags {
         thresholds.min.extend(self.min.iter().cloned());
         thresholds.max.extend(self.max.iter().cloned());
         thresholds.validate()
+    }
+
+    /// The flags that choose these thresholds again.
+    pub fn flags(&self) -> Vec<String> {
+        let limits = |flag, limits: &[(String, f64)]| {
+            limits.iter().map(|(name, value)| format!("--{flag}={name}={value}")).collect::<Vec<_>>()
+        };
+        let named = [
+            self.preset.as_ref().map(|preset| format!("--preset={preset}")),
+            self.ssim.map(|ssim| format!("--ssim={ssim:?}").to_lowercase()),
+        ];
+        named.into_iter().flatten().chain(limits("min", &self.min)).chain(limits("max", &self.max)).collect()
     }
 
     fn judge(
@@ -124,6 +136,8 @@ pub struct QualityReport {
 impl Quality {
     pub fn run(mut self, output: &Output) -> Result<u8> {
         let pair = [&*self.reference, &*self.candidate];
+        self.per_frame.iter().try_for_each(|path| check_replaceable(path, "csv"))?;
+        self.picture.iter().try_for_each(|path| check_replaceable(path, "png"))?;
         for written in self.per_frame.iter().chain(&self.picture) {
             if pair.iter().any(|input| {
                 input

@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::path::Path;
 
+use flopgate_schemas::directory::{FRAMES, VIDEO};
 use flopgate_schemas::health::{ExpectedMedia, MediaHealth};
 use flopgate_schemas::json::UniqueMap;
 use flopgate_schemas::units::percent;
@@ -152,7 +153,9 @@ pub fn inspect(
     let mut found = match (&mut health, sound) {
         (Some(health), _) if health.frames == 0 => return Err(Error::malformed(path, "has no frames")),
         (Some(health), _) => {
-            health.sha256 = fingerprint::of_file(path).ok();
+            health.sha256 = [path.join(VIDEO), path.join(FRAMES), path.into()]
+                .iter()
+                .find_map(|file| fingerprint::of_file(file).ok());
             if !is_finite {
                 health.checks.insert(FINITE_FRAMES.into(), false);
                 health.automatic_passed = false;

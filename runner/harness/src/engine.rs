@@ -14,6 +14,13 @@ pub trait Engine {
     /// What it is, which cannot change while it lives.
     fn identity(&self) -> &Identity;
 
+    /// Gets ready for a request that it has not seen, and may amend it with what only it knows.
+    ///
+    /// Returns how many untimed requests that took, such as one to count operations.
+    fn prepare(&mut self, _request: &mut Request) -> Result<u32> {
+        Ok(0)
+    }
+
     /// Serves one request and returns when every device has finished.
     fn serve(&mut self, order: &Order<'_>) -> Result<Served>;
 }
@@ -31,8 +38,6 @@ pub struct Identity {
     pub devices: Vec<DeviceInfo>,
     /// Its software.
     pub provenance: Provenance,
-    /// Requests that it served while it started, such as one to count operations.
-    pub earlier_requests: u32,
     /// The process whose descendants do the work, if they are on this host.
     pub process: Option<u32>,
 }

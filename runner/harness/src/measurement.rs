@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use flopgate_schemas::directory::{
-    self, CAPTURE, CAPTURED, CONTRACT, MAX_RUNS, QUALITY, RUN, WARMUP, run_folder,
+    self, CAPTURE, CAPTURED, CONTRACT, MAX_RUNS, QUALITY, RUN, VIDEO, WARMUP, run_folder,
 };
 use flopgate_schemas::health::{ExpectedMedia, MediaHealth};
 use flopgate_schemas::json::write_atomically;
@@ -93,7 +93,7 @@ impl Measurement {
 
     fn complete(&mut self, session: &Session) -> Result<()> {
         self.contract.config = session.identity().config.clone().into();
-        self.contract.provenance = Some(session.identity().provenance.clone().into());
+        self.contract.provenance = Some(session.provenance().clone().into());
         self.contract.state = State::Completed;
         self.contract.finished = Some(unix_seconds());
         self.save()
@@ -110,8 +110,6 @@ pub struct Subject<'a> {
 
 /// Runs the protocol. Two subjects take turns as A B B A, so that drift favours neither.
 pub fn measure(subjects: &mut [Subject<'_>], protocol: &Protocol<'_>) -> Result<()> {
-    let declarations: Vec<_> =
-        subjects.iter().map(|subject| subject.session.declaration(protocol.runs)).collect();
     let warmup = (protocol.runs > 0).then(|| (WARMUP.into(), Purpose { warmup: true, ..Purpose::default() }));
     let timed = (1..=protocol.runs).map(|number| (run_folder(number), Purpose::default()));
     let capture = protocol.capture.then(|| {
@@ -120,6 +118,13 @@ pub fn measure(subjects: &mut [Subject<'_>], protocol: &Protocol<'_>) -> Result<
     });
 
     let all_rounds = || {
+        let mut declarations = Vec::new();
+        for Subject { session, measurement } in subjects.iter_mut() {
+            let mut request = Request::clone(&measurement.contract.request);
+            session.prepare(&mut request)?;
+            measurement.contract.request = request.into();
+            declarations.push(session.declaration(protocol.runs));
+        }
         for (round, (folder, purpose)) in warmup.into_iter().chain(timed).chain(capture).enumerate() {
             let mut turns: Vec<_> = subjects.iter_mut().zip(&declarations).collect();
             if round % 2 == 0 && round > 0 {
@@ -155,8 +160,12 @@ impl Subject<'_> {
             attach(&mut run, health);
         }
         if purpose.capture {
-            if let Output::Raw(raw) = &output {
-                raw.save(&folder)?;
+            match &output {
+                Output::Raw(raw) => raw.save(&folder)?,
+                Output::Stored(clip) if clip.is_file() && !folder.join(VIDEO).exists() => {
+                    fs::copy(clip, folder.join(VIDEO)).map_err(|error| Error::at(clip, error))?;
+                }
+                _ => {}
             }
             for name in CAPTURED.into_iter().filter(|name| folder.join(name).is_file()) {
                 let path = folder.join(name);

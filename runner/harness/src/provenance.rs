@@ -1,11 +1,14 @@
 //! Fingerprints of the software that ran.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
 
+use flopgate_schemas::contract::beside;
 use flopgate_schemas::json::UniqueMap;
 use flopgate_schemas::record::Provenance;
 use flopgate_schemas::{Error, Result, fingerprint};
+use rayon::prelude::*;
 
 /// The provenance that every engine starts from.
 pub fn of_flopgate() -> Provenance {
@@ -15,12 +18,12 @@ pub fn of_flopgate() -> Provenance {
 
 /// Digests by file name. Folders are left out, so a record does not give away where people work.
 pub fn digests<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<UniqueMap<String>> {
-    let digest = |file: P| {
-        let file = file.as_ref();
+    let digest = |file: &PathBuf| {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok((name, fingerprint::of_file(file).map_err(|error| Error::at(file, error))?))
+        Ok((name, of_tree(file).map_err(|error| Error::at(file, error))?))
     };
-    files.into_iter().map(digest).collect()
+    let files: Vec<_> = files.into_iter().map(|file| file.as_ref().to_owned()).collect();
+    Ok(files.par_iter().map(digest).collect::<Result<Vec<_>>>()?.into_iter().collect())
 }
 
 /// The executable or shared library that holds this code.
@@ -33,4 +36,67 @@ pub fn own_binary() -> Result<PathBuf> {
         range.contains(&address).then(|| line.find('/').map(|at| PathBuf::from(&line[at..])))?
     });
     holding.map_or_else(|| std::env::current_exe().map_err(Error::usage), Ok)
+}
+
+/// The same, with the commit of the working directory if it is in a git checkout.
+pub fn of_checkout() -> Provenance {
+    let git = |arguments: &[&str]| {
+        let output =
+            Command::new("git").args(arguments).output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).lines().map(String::from).collect::<Vec<_>>())
+    };
+    let git_head = git(&["rev-parse", "HEAD"]).and_then(|mut lines| lines.pop());
+    Provenance {
+        git_head,
+        git_status: git(&["status", "--porcelain", "--untracked-files=no"]),
+        ..of_flopgate()
+    }
+}
+
+/// The digests in `lock`, which is the output of `sha256sum`, after checking each file against its own.
+pub fn checkpoints(lock: &Path) -> Result<UniqueMap<String>> {
+    let text = fs::read_to_string(lock).map_err(|error| Error::at(lock, error))?;
+    let lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let verify = |line: &str| {
+        let (expected, name) = line
+            .split_once([' ', '\t'])
+            .filter(|(digest, _)| digest.len() == 64)
+            .ok_or_else(|| Error::at(lock, format!("`{line}` is not a SHA-256 and a file")))?;
+        let name = name.trim_start_matches([' ', '\t', '*']);
+        let path = beside(lock, Path::new(name));
+        match fingerprint::of_file(&path).map_err(|error| Error::at(&path, error))? {
+            found if found.eq_ignore_ascii_case(expected) => Ok((name.to_owned(), found)),
+            found => {
+                Err(Error::at(&path, format!("has SHA-256 {found}, but {} locks {expected}", lock.display())))
+            }
+        }
+    };
+    let verified: Vec<_> = lines.collect::<Vec<_>>().into_par_iter().map(verify).collect::<Result<_>>()?;
+    if verified.is_empty() {
+        Err(Error::at(lock, "lists no files"))
+    } else {
+        Ok(verified.into_iter().collect())
+    }
+}
+
+/// The digest of a file, or of the names and digests of everything in a folder but caches.
+fn of_tree(path: &Path) -> io::Result<String> {
+    if !path.is_dir() {
+        return fingerprint::of_file(path);
+    }
+    let mut entries: Vec<_> = path.read_dir()?.collect::<io::Result<_>>()?;
+    entries.retain(|entry| {
+        entry.file_name() != "__pycache__"
+            && !entry.file_name().as_encoded_bytes().starts_with(b".")
+            && !entry.path().is_symlink()
+    });
+    entries.sort_by_key(fs::DirEntry::file_name);
+    let lines = entries
+        .iter()
+        .map(|entry| Ok(format!("{}  {}\n", of_tree(&entry.path())?, entry.file_name().display())));
+    Ok(fingerprint::of_bytes(lines.collect::<io::Result<String>>()?.as_bytes()))
 }

@@ -227,11 +227,9 @@ pub trait Device: Send + Sized + 'static {
         group.exchange(part)
     }
 
-    /// The sum of every rank's `part`. It is taken in rank order, so all ranks get the same bits.
+    /// The sum of every rank's `part`. All ranks get the same bits.
     fn all_reduce(&self, group: &Member, part: Self::Matrix, storage: Storage) -> Result<Self::Matrix> {
-        let mut sum = self.zeros(part.shape(), storage)?;
-        self.all_gather(group, part)?.iter().try_for_each(|part| self.add_scaled(&mut sum, 0, part, 1.0))?;
-        Ok(sum)
+        sum_in_rank_order(self, group, part, storage)
     }
 
     /// Uploads float32 values, `width` a row.
@@ -244,4 +242,16 @@ pub trait Device: Send + Sized + 'static {
         let mut copy = self.zeros(from.shape(), storage)?;
         self.copy(&mut copy, [0, 0], from.all()).map(|()| copy)
     }
+}
+
+/// [`Device::all_reduce`] for ranks that can read each other's memory.
+pub fn sum_in_rank_order<D: Device>(
+    device: &D,
+    group: &Member,
+    part: D::Matrix,
+    storage: Storage,
+) -> Result<D::Matrix> {
+    let mut sum = device.zeros(part.shape(), storage)?;
+    group.exchange(part)?.iter().try_for_each(|part| device.add_scaled(&mut sum, 0, part, 1.0))?;
+    Ok(sum)
 }

@@ -62,7 +62,6 @@ impl<D: Device> Resident<D> {
             gpus,
             devices,
             provenance,
-            earlier_requests: 0,
             process: Some(std::process::id()),
         };
         let kernels =

@@ -4,6 +4,7 @@
 //! consults the analytic plan. There is no text encoder and no VAE.
 
 mod cpu;
+mod cuda;
 mod device;
 mod engine;
 mod group;
@@ -17,12 +18,13 @@ mod sampler;
 mod seed;
 mod weights;
 
-use flopgate_harness::Engine;
+use flopgate_harness::{Card, Engine};
 use flopgate_schemas::contract::{Contract, DeviceKind, Precision, Setup};
 use flopgate_schemas::record::{CacheAlgorithm, TextPath};
 use flopgate_schemas::{Error, Result, fingerprint};
 
 use crate::cpu::Cpu;
+use crate::cuda::Cuda;
 use crate::engine::Resident;
 use crate::inputs::{InputFile, Inputs};
 use crate::sampler::Options;
@@ -40,6 +42,7 @@ pub struct Native {
     inputs: Option<InputFile>,
     options: Options,
     device: DeviceKind,
+    precision: Precision,
 }
 
 impl Native {
@@ -69,19 +72,45 @@ impl Native {
             None => {}
         }
         let device = *engine.device.get_or_insert(DeviceKind::Cpu);
-        let precision = *engine.dtype.get_or_insert(Precision::Fp32);
-        if device != DeviceKind::Cpu || precision != Precision::Fp32 {
-            return Err(Error::usage("the CPU computes in fp32; other types need --device cuda"));
-        }
+        let precision = *engine.dtype.get_or_insert(if device == DeviceKind::Cpu {
+            Precision::Fp32
+        } else {
+            Precision::Bf16
+        });
         engine.configure(&mut setup.config)?;
-        setup.config.attention_backend = cpu::Backend::named(&setup.config.attention_backend)?.name().into();
+        let backend = &mut setup.config.attention_backend;
+        match device {
+            DeviceKind::Cpu if precision != Precision::Fp32 => {
+                return Err(Error::usage("the CPU computes in fp32; other types need --device cuda"));
+            }
+            DeviceKind::Cpu => *backend = cpu::Backend::named(backend)?.name().into(),
+            DeviceKind::Cuda if engine.sparse_top_k.is_some() => {
+                return Err(Error::usage("block-sparse attention runs only with --device cpu"));
+            }
+            DeviceKind::Cuda => {
+                backend.make_ascii_lowercase();
+                if backend != "auto" && !cuda::BACKENDS.contains(&backend.as_str()) {
+                    return Err(Error::usage(format!(
+                        "CUDA has no attention backend `{backend}`; use {}",
+                        cuda::BACKENDS.join(", ")
+                    )));
+                }
+            }
+        }
         let options = Options {
             hooks: true,
             text_once: setup.declaration.text_path == TextPath::Once,
             cache_threshold: engine.cache_threshold,
             sparse_top_k: engine.sparse_top_k,
         };
-        Ok(Self { source: Source::open(&setup, engine.qkv_layout)?, setup, inputs, options, device })
+        Ok(Self {
+            source: Source::open(&setup, engine.qkv_layout)?,
+            setup,
+            inputs,
+            options,
+            device,
+            precision,
+        })
     }
 
     /// The configuration and the request, with every default filled in.
@@ -95,14 +124,28 @@ impl Native {
         self
     }
 
-    /// Opens the devices and loads the weights.
-    pub fn start(self) -> Result<Box<dyn Engine>> {
-        let ranks = self.setup.config.tensor_parallel_size;
-        match self.device {
-            DeviceKind::Cpu | DeviceKind::Cuda => {
-                let devices = Cpu::group(ranks, cpu::Backend::named(&self.setup.config.attention_backend)?)?;
-                Ok(Box::new(Resident::load(self, devices, ranks.into())?))
-            }
+    /// Fails with the name of any driver or library that the device needs and this host lacks.
+    pub fn check_libraries(&self) -> Result<()> {
+        if self.device == DeviceKind::Cuda { cuda::require_libraries() } else { Ok(()) }
+    }
+
+    /// Opens the devices and loads the weights. On CUDA, `cards` has one entry a rank.
+    pub fn start(self, cards: &[Card]) -> Result<Box<dyn Engine>> {
+        let (ranks, backend) = (self.setup.config.tensor_parallel_size, &self.setup.config.attention_backend);
+        if self.device == DeviceKind::Cpu {
+            let devices = Cpu::group(ranks, cpu::Backend::named(backend)?)?;
+            return Ok(Box::new(Resident::load(self, devices, ranks.into())?));
         }
+        self.check_libraries()?;
+        if cards.len() != ranks as usize {
+            return Err(Error::usage(format!(
+                "--gpus names {} cards for {ranks} ranks; repeat one to share it",
+                cards.len()
+            )));
+        }
+        let devices =
+            Cuda::group(cards, self.precision, backend, self.setup.architecture().head_size as usize)?;
+        let sharing = cards.iter().filter(|card| card.index == cards[0].index).count();
+        Ok(Box::new(Resident::load(self, devices, sharing as u64)?))
     }
 }

@@ -65,7 +65,7 @@ fn a_rank_holds_only_its_shard_and_memory_is_linear_in_the_rows() {
 #[test]
 fn a_request_that_cannot_fit_is_refused_before_allocating() {
     let keys = json!({"model": "h3", "width": 8192, "height": 8192, "frames": 362});
-    assert!(prepare(&keys).unwrap().start().err().unwrap().to_string().contains("GiB is free"));
+    assert!(prepare(&keys).unwrap().start(&[]).err().unwrap().to_string().contains("GiB is free"));
 }
 
 prop_compose! {

@@ -3,6 +3,7 @@
 mod adapter;
 mod engine;
 mod model;
+mod outside;
 mod upstream;
 mod workload;
 
@@ -12,7 +13,9 @@ pub use adapter::AdapterFile;
 pub use engine::{DeviceKind, EngineOptions, Precision, QkvLayout};
 pub use model::ModelSource;
 pub(crate) use model::model_beside;
+pub use outside::{Api, Outside};
 use schemars::JsonSchema;
+use serde_json::Value;
 pub use upstream::fill_upstream_defaults;
 pub use workload::{Setup, Workload};
 
@@ -29,9 +32,15 @@ pub struct Contract {
     /// How to run it.
     #[schemars(flatten)]
     pub engine: EngineOptions,
+    /// Where it runs, if not in flopgate itself.
+    #[schemars(flatten)]
+    pub outside: Outside,
     /// What to require of it.
     #[schemars(flatten)]
     pub budgets: Budgets,
+    /// Requests for one engine to serve in turn, each with a `name` and the keys that it changes.
+    #[schemars(rename = "case", default, with = "Vec<serde_json::Map<String, Value>>")]
+    pub cases: Vec<(String, Contract)>,
 }
 
 impl Contract {
@@ -41,18 +50,47 @@ impl Contract {
             return upstream::read(path).map_err(Error::usage);
         }
         let mut settings = Settings::read(path)?;
+        let mut contract = Self::take(&mut settings)?;
+        for (table, number) in settings.value::<Vec<Value>>("case")?.into_iter().flatten().zip(1..) {
+            let mut case = Settings::from_value(path, table)?;
+            let name = case.value("name")?.unwrap_or_else(|| format!("case-{number}"));
+            if !crate::directory::is_plain_name(&name)
+                || contract.cases.iter().any(|(earlier, _)| *earlier == name)
+            {
+                return Err(Error::at(
+                    path,
+                    format!("case `{name}` needs a name of its own, of letters, digits, `-`, `_` and `.`"),
+                ));
+            }
+            contract.cases.push((name, Self::take(&mut case)?));
+            case.finish()?;
+        }
+        settings.finish().map(|()| contract)
+    }
+
+    /// A contract from a table of its keys, whose paths are relative to `file`.
+    pub fn from_table(file: &Path, table: Value) -> Result<Self> {
+        let mut settings = Settings::from_value(file, table)?;
         let contract = Self::take(&mut settings)?;
-        settings.finish()?;
-        Ok(contract)
+        settings.finish().map(|()| contract)
     }
 
     /// Takes a contract's keys out of a larger file.
     pub fn take(settings: &mut Settings<'_>) -> Result<Self> {
-        let mut contract =
-            Self { workload: settings.part()?, engine: settings.part()?, budgets: settings.part()? };
+        let mut contract = Self {
+            workload: settings.part()?,
+            engine: settings.part()?,
+            outside: settings.part()?,
+            budgets: settings.part()?,
+            cases: Vec::new(),
+        };
         let file = settings.path();
         contract.workload.model = contract.workload.model.map(|model| model_beside(file, &model));
-        for path in [&mut contract.workload.adapter, &mut contract.engine.inputs].into_iter().flatten() {
+        for path in [&mut contract.workload.adapter, &mut contract.engine.inputs, &mut contract.outside.lock]
+            .into_iter()
+            .flatten()
+            .chain(&mut contract.outside.image)
+        {
             *path = beside(file, path);
         }
         Ok(contract)
@@ -63,7 +101,9 @@ impl Contract {
         Self {
             workload: overlay(&self.workload, &over.workload),
             engine: overlay(&self.engine, &over.engine),
+            outside: overlay(&self.outside, &over.outside),
             budgets: overlay(&self.budgets, &over.budgets),
+            cases: self.cases.clone(),
         }
     }
 }

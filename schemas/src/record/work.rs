@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Exact;
 
 /// The denoise of one request. It is the same on every rank and in every run.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DenoiseWorkload {
     /// The counting rules; see [`accounting_id`].
     pub work_accounting: String,
@@ -63,10 +63,11 @@ pub fn accounting_id(attention: AttentionAlgorithm, cache: Option<CacheAlgorithm
 }
 
 /// Which pairs attention takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum AttentionAlgorithm {
     /// All of them.
+    #[default]
     Dense,
     /// The best tiles, plus a gated attention over pooled tiles.
     Vsa,

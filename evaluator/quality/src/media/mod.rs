@@ -143,6 +143,12 @@ impl From<Sound> for Media {
     }
 }
 
+/// Whether a folder in the layout of a capture has frames, and not only latents or sound.
+pub fn holds_frames(folder: &Path) -> bool {
+    [FRAMES, VIDEO].iter().any(|name| folder.join(name).exists())
+        || !matches!(images::in_folder(folder), Ok(None))
+}
+
 fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

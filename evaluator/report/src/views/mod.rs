@@ -1,13 +1,19 @@
 //! One view for each command's result.
 
 mod audit;
+mod campaign;
+mod comparison;
 mod count;
 mod evaluation;
+mod profile;
 mod quality;
 
 pub use audit::audit;
+pub use campaign::campaign;
+pub use comparison::comparison;
 pub use count::count;
 pub use evaluation::evaluation;
+pub use profile::{attribution, profile};
 pub use quality::{inspection, quality, quality_blocks};
 
 use std::collections::BTreeMap;

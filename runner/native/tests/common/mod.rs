@@ -13,7 +13,7 @@ use flopgate_schemas::tensors::TensorFile;
 use serde_json::{Value, json};
 
 pub fn tiny(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/tiny").join(name)
+    Path::new("../../fixtures/tiny").join(name)
 }
 
 pub fn with(mut base: Value, more: Value) -> Value {
@@ -30,7 +30,15 @@ pub fn prepare(keys: &Value) -> Result<Native> {
 
 pub fn serve(native: Native) -> Result<Served> {
     let request = native.setup().request.clone();
-    native.start()?.serve(&Order { request: &request, purpose: Purpose::default(), folder: Path::new("") })
+    // On CUDA, every rank shares the first card.
+    let ranks = native.setup().config.tensor_parallel_size as usize;
+    let cards: Vec<_> =
+        flopgate_harness::Card::all().into_iter().take(1).flat_map(|card| vec![card; ranks]).collect();
+    native.start(&cards)?.serve(&Order {
+        request: &request,
+        purpose: Purpose::default(),
+        folder: Path::new(""),
+    })
 }
 
 pub fn run(keys: &Value) -> Served {

@@ -1,0 +1,304 @@
+//! From two sides and their targets to a verdict.
+
+use std::path::{Path, PathBuf};
+
+use flopgate_acceptance::statistics::median;
+use flopgate_acceptance::{Extras, evaluate, verify_capture};
+use flopgate_schemas::directory::CAPTURE;
+use flopgate_schemas::policy::{Budgets, Policy};
+use flopgate_schemas::units::percent;
+use flopgate_schemas::{
+    Checks, Error, Finding, Gate, GateStatus, Judgement, Result, Rule, Severity, Verdict,
+};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::{ComparePolicy, FieldChange, Side, interval, matching, peers};
+
+const MIN_REDUCTION: Rule = Rule {
+    name: "min-latency-reduction",
+    explanation: "The whole 95% interval of the latency reduction reaches the target. It fails if the whole interval \
+        misses, and is inconclusive between. A throughput gain of 20% is a latency reduction of only 16.7%.",
+    help: "If it is inconclusive, take more runs, and interleave the engines with `run --versus`.",
+};
+const MAX_REGRESSION: Rule = Rule {
+    name: "max-regression",
+    explanation: "The whole 95% interval of the slowdown is within what is allowed. It fails if the whole interval is \
+        beyond it, and is inconclusive between.",
+    help: "If it is inconclusive, take more runs. If it fails, `flopgate profile` on two traces shows why.",
+};
+const CAPTURES: Rule = Rule {
+    name: "captures-present",
+    explanation: "The policy wants the quality gates, which need a capture of the timed configuration on each side.",
+    help: "Measure both sides with --with-capture.",
+};
+const NOISE: Rule = Rule {
+    name: "noisy-side",
+    explanation: "A side whose times spread by more than 10% makes any ratio doubtful. It warns; targets then rest on \
+        the wide interval.",
+    help: "Stop other work and measure again.",
+};
+
+pub(crate) const RULES: [Rule; 4] = [MIN_REDUCTION, MAX_REGRESSION, CAPTURES, NOISE];
+
+/// Which results to take from another tool's files.
+#[derive(Debug, Clone, Default)]
+pub struct Selection {
+    /// The baseline's and the candidate's names.
+    pub names: [Option<String>; 2],
+    /// One of several workloads.
+    pub case: Option<String>,
+    /// The column that names the engine.
+    pub name_column: Option<String>,
+    /// The column of times.
+    pub time_column: Option<String>,
+}
+
+/// The result of `flopgate compare`. Rejected evidence has no figures.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Comparison {
+    /// The verdict and its reasons.
+    #[serde(flatten)]
+    pub judgement: Judgement,
+    /// What was required.
+    pub policy: ComparePolicy,
+    /// The side to beat.
+    pub baseline: Option<Side>,
+    /// The side on trial.
+    pub candidate: Option<Side>,
+    /// 1 − candidate / baseline, of the means.
+    pub latency_reduction: Option<f64>,
+    /// Its 95% interval; null without two samples on each side.
+    pub latency_reduction_interval: Option<[f64; 2]>,
+    /// baseline / candidate − 1, of the means.
+    pub throughput_gain: Option<f64>,
+    /// Its 95% interval.
+    pub throughput_gain_interval: Option<[f64; 2]>,
+    /// baseline / candidate, of the medians.
+    pub median_speedup: Option<f64>,
+    /// The median of each pair's reduction, where the samples are paired.
+    pub median_pair_reduction: Option<f64>,
+    /// Whether the two engines took turns, so that drift favours neither.
+    pub interleaved: bool,
+    /// Every field that differs.
+    pub differences: Vec<FieldChange>,
+}
+
+/// Two sides that have been read and matched, and not yet judged.
+pub struct Loaded {
+    policy: ComparePolicy,
+    sides: Vec<Side>,
+    checks: Checks,
+    differences: Vec<FieldChange>,
+    captures: Vec<PathBuf>,
+    /// When each side's first and last run started.
+    spans: Vec<[f64; 2]>,
+}
+
+impl Loaded {
+    /// Reads two measurements or files, or one file that holds both sides.
+    pub fn read(paths: &[PathBuf], selection: &Selection, policy: ComparePolicy) -> Result<Self> {
+        let mut loaded = Self {
+            policy,
+            sides: Vec::new(),
+            checks: Checks::default(),
+            differences: Vec::new(),
+            captures: Vec::new(),
+            spans: Vec::new(),
+        };
+        if paths.len() == 1 && paths[0].is_dir() {
+            return Err(Error::at(
+                &paths[0],
+                "is one side; give the baseline's directory and then the candidate's",
+            ));
+        }
+        for (side, path) in paths.iter().cycle().take(2).enumerate() {
+            match peers::read(path, selection)? {
+                Some(found) => loaded.add_peer(path, found, side, paths.len() == 1, selection)?,
+                None => loaded.add_measurement(path, side)?,
+            }
+        }
+        if let [baseline, candidate] = &loaded.sides[..] {
+            loaded.differences =
+                matching::check([baseline, candidate], &loaded.policy.targets, &mut loaded.checks);
+        }
+        Ok(loaded)
+    }
+
+    fn add_peer(
+        &mut self,
+        path: &Path,
+        found: Vec<Side>,
+        side: usize,
+        shared: bool,
+        selection: &Selection,
+    ) -> Result<()> {
+        if self.policy.targets.stage.is_some()
+            || self.policy.candidate_policy.budgets != Budgets::default()
+            || self.policy.targets.require_media
+        {
+            return Err(Error::at(
+                path,
+                "is no measurement, so --stage and budgets do not apply; --time-column chooses the time",
+            ));
+        }
+        let chosen =
+            peers::choose(path, found, side, shared, selection)?.summarise(&path.display().to_string())?;
+        self.checks
+            .skip("FLOP counts, backends and media health", format!("{} does not hold them", chosen.source));
+        chosen.unchecked.iter().for_each(|(what, why)| self.checks.skip(what, why));
+        if chosen.fields.is_empty() {
+            self.checks.skip(
+                "that both sides did the same job",
+                format!("this {} says nothing of the workload", chosen.source),
+            );
+        }
+        self.sides.push(chosen);
+        Ok(())
+    }
+
+    fn add_measurement(&mut self, path: &Path, side: usize) -> Result<()> {
+        let of_candidate = &self.policy.candidate_policy;
+        let policy = if side == 1 {
+            of_candidate.clone()
+        } else {
+            Policy { budgets: Budgets::default(), ..of_candidate.clone() }
+        };
+        let result = evaluate(path, &policy, Extras::default())?;
+        let (role, is_rejected) =
+            (["baseline", "candidate"][side], result.judgement.verdict == Verdict::Rejected);
+        for finding in result
+            .judgement
+            .findings
+            .into_iter()
+            .filter(|finding| is_rejected || finding.severity == Severity::Warning)
+        {
+            self.checks.report(Finding { file: path.join(&finding.file).display().to_string(), ..finding });
+        }
+        for gate in result.judgement.gates {
+            self.checks.gate(Gate { measured: format!("{role}: {}", gate.measured), ..gate });
+        }
+        let inherited = result
+            .judgement
+            .not_checked
+            .iter()
+            .filter(|entry| ["FLOP counts", "media health", "human review"].contains(&&*entry.what));
+        inherited.for_each(|entry| self.checks.skip(&entry.what, &entry.why));
+        let (Some(evidence), Some(performance), Some(summary)) =
+            (&result.evidence, &result.performance, &result.summary)
+        else {
+            return Ok(());
+        };
+        let side = Side::of_measurement(
+            &result.measurement,
+            evidence,
+            performance,
+            summary,
+            self.policy.targets.stage.as_deref(),
+        )?;
+        self.sides.push(side.summarise(&result.measurement)?);
+        let started = |request: Option<&flopgate_acceptance::Recorded>| request?.run.started;
+        self.spans.extend(
+            started(evidence.runs().first()).zip(started(evidence.runs().last())).map(<[f64; 2]>::from),
+        );
+        // The rules have bound it to the timed configuration; its files must still be its own.
+        if evidence.capture.as_ref().is_some_and(|capture| !capture.captured_sha256.is_empty()) {
+            verify_capture(&path.join(CAPTURE))?;
+            self.captures.push(path.join(CAPTURE));
+        }
+        Ok(())
+    }
+
+    /// Both sides' captures, if the pair is valid and each has one.
+    pub fn captures(&self) -> Option<[&Path; 2]> {
+        match &self.captures[..] {
+            [baseline, candidate] if !self.checks.rejected() => Some([baseline, candidate]),
+            _ => None,
+        }
+    }
+
+    /// Applies the targets, beside the `quality` gates on the captures.
+    pub fn judge(self, quality: Option<Checks>) -> Comparison {
+        let Self { policy, sides, mut checks, differences, spans, .. } = self;
+        match quality {
+            Some(quality) => checks.merge(quality),
+            None if policy.targets.require_quality => checks.gate(CAPTURES.gate(
+                GateStatus::Inconclusive,
+                "a side has none",
+                "a capture on each side",
+            )),
+            None => {
+                checks.skip("numerical quality", "it needs a capture on each side, from `run --with-capture`")
+            }
+        }
+        let pair = <[Side; 2]>::try_from(sides).ok().filter(|_| !checks.rejected());
+        let paired =
+            pair.as_ref().filter(|[a, b]| a.paired && b.paired && a.seconds.len() == b.seconds.len());
+        let ratio = pair.as_ref().map(|[a, b]| b.mean_seconds / a.mean_seconds);
+        let bounds =
+            pair.as_ref().and_then(|[a, b]| interval::of_ratio(&a.seconds, &b.seconds, paired.is_some()));
+        if let Some((pair, ratio)) = pair.as_ref().zip(ratio) {
+            apply_targets(&policy, ratio, bounds, &mut checks);
+            for side in pair {
+                if let Some(cv) = side.population_cv.filter(|&cv| cv > 0.1) {
+                    checks.report(NOISE.warning(
+                        &side.name,
+                        "",
+                        format!("its population CV is {}", percent(cv)),
+                    ));
+                }
+            }
+        }
+        Comparison {
+            judgement: checks.finish(),
+            latency_reduction: ratio.map(|ratio| 1.0 - ratio),
+            latency_reduction_interval: bounds.map(|[low, high]| [1.0 - high, 1.0 - low]),
+            throughput_gain: ratio.map(|ratio| 1.0 / ratio - 1.0),
+            throughput_gain_interval: bounds.map(|[low, high]| [1.0 / high - 1.0, 1.0 / low - 1.0]),
+            median_speedup: pair.as_ref().and_then(|[a, b]| Some(a.median_seconds? / b.median_seconds?)),
+            median_pair_reduction: paired
+                .map(|[a, b]| median(a.seconds.iter().zip(&b.seconds).map(|(a, b)| 1.0 - b / a))),
+            interleaved: matches!(spans[..], [a, b] if a != b && a[0] < b[1] && b[0] < a[1]),
+            baseline: pair.as_ref().map(|pair| pair[0].clone()),
+            candidate: pair.map(|[_, candidate]| candidate),
+            policy,
+            differences,
+        }
+    }
+}
+
+fn apply_targets(policy: &ComparePolicy, ratio: f64, bounds: Option<[f64; 2]>, checks: &mut Checks) {
+    let targets = [
+        (MIN_REDUCTION, policy.targets.min_latency_reduction, -1.0, "at least {} lower"),
+        (MAX_REGRESSION, policy.targets.max_regression, 1.0, "at most {} higher"),
+    ];
+    if targets.iter().all(|target| target.1.is_none()) {
+        checks.skip(
+            "latency",
+            "shown but not gated; --min-latency-reduction and --max-regression set a target",
+        );
+    }
+    for (rule, target, sign, wording) in targets {
+        let Some(target) = target else { continue };
+        let (limit, change) = (1.0 + sign * target, |ratio: f64| percent(sign * (ratio - 1.0)));
+        let (status, spread) = match bounds {
+            Some([low, high]) => {
+                let status = if high <= limit {
+                    GateStatus::Passed
+                } else if low > limit {
+                    GateStatus::Failed
+                } else {
+                    GateStatus::Inconclusive
+                };
+                let [from, to] = if sign > 0.0 { [low, high] } else { [high, low] };
+                (status, format!("{} to {}", change(from), change(to)))
+            }
+            None => (GateStatus::Inconclusive, "no interval without two samples a side".into()),
+        };
+        checks.gate(rule.gate(
+            status,
+            format!("{} ({spread})", change(ratio)),
+            wording.replace("{}", &percent(target)),
+        ));
+    }
+}

@@ -1,0 +1,20 @@
+//! Is the candidate faster than the baseline, at the same job?
+//!
+//! Both sides must be valid and matched. The gate is on latency, since removing work lowers TFLOP/s.
+
+mod comparison;
+mod interval;
+mod matching;
+mod peers;
+mod side;
+mod targets;
+
+pub use comparison::{Comparison, Loaded, Selection};
+pub use matching::FieldChange;
+pub use side::Side;
+pub use targets::{ComparePolicy, Targets};
+
+/// Every rule and gate of this crate.
+pub fn rules() -> impl Iterator<Item = flopgate_schemas::Rule> {
+    [matching::MATCHED, side::USABLE].into_iter().chain(comparison::RULES)
+}

@@ -1,0 +1,114 @@
+//! Other tools' timing files.
+
+mod delimited;
+mod formats;
+mod table;
+
+use std::path::Path;
+
+use flopgate_schemas::json::{self, Open};
+use flopgate_schemas::{Error, Result};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use crate::{Selection, Side};
+
+/// Every result in the file, or `None` if `path` is a measurement.
+pub fn read(path: &Path, selection: &Selection) -> Result<Option<Vec<Side>>> {
+    if path.is_dir() {
+        return Ok(None);
+    }
+    let bytes = json::read_bytes(path)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let is_json = json::is_named(path)
+        || text.trim_start().starts_with(['{', '['])
+            && path.extension().is_none_or(|found| !found.eq_ignore_ascii_case("csv"));
+    let sides = if is_json {
+        #[derive(Deserialize)]
+        struct Bundle {
+            #[serde(rename = "warmup")]
+            _warmup: Warmup,
+        }
+        #[derive(Deserialize)]
+        struct Warmup {
+            #[serde(rename = "engine_session_id")]
+            _session: IgnoredAny,
+        }
+        if json::parse::<Bundle>(text.as_bytes(), "").is_ok() {
+            return Ok(None);
+        }
+        formats::read(&parse_json(path, &text)?, selection)
+    } else {
+        delimited::read(&text, selection).and_then(|rows| table::read(&rows, selection))
+    };
+    let mut sides = sides.map_err(|cause| Error::malformed(path, cause))?;
+    sides
+        .iter_mut()
+        .filter(|side| side.name.is_empty())
+        .for_each(|side| side.name = path.display().to_string());
+    Ok(Some(sides))
+}
+
+/// One object, or a list of them, in brackets or one to a line.
+fn parse_json(path: &Path, text: &str) -> Result<Value> {
+    let object = |text: &str| {
+        json::parse::<Open<IgnoredAny>>(text.as_bytes(), path.display())
+            .map(|object| object.written().clone())
+    };
+    if text.trim_start().starts_with('[') {
+        let objects: Vec<Open<IgnoredAny>> = json::parse(text.as_bytes(), path.display())?;
+        return Ok(objects.iter().map(|object| object.written().clone()).collect());
+    }
+    let mut lines = text.lines().filter(|line| !line.trim().is_empty());
+    match lines.clone().next().map(object) {
+        Some(Ok(_)) if lines.clone().nth(1).is_some() => {
+            Ok(lines.by_ref().map(object).collect::<Result<Value, _>>()?)
+        }
+        _ => Ok(object(text)?),
+    }
+}
+
+/// The result that is `side` (0 for the baseline) of the comparison. `shared` says that the file holds both.
+pub fn choose(
+    path: &Path,
+    mut found: Vec<Side>,
+    side: usize,
+    shared: bool,
+    selection: &Selection,
+) -> Result<Side> {
+    let same = |a: &str, b: &str| a.trim().to_lowercase() == b.trim().to_lowercase();
+    let list = |mut names: Vec<&str>| {
+        names.dedup();
+        names.iter().take(40).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+    };
+    let cases = list(found.iter().filter_map(|found| found.case.as_deref()).collect());
+    match &selection.case {
+        Some(case) => found.retain(|found| found.case.as_ref().is_none_or(|own| same(own, case))),
+        None if found.iter().any(|other| other.case != found[0].case) => found.clear(),
+        None => {}
+    }
+    if found.is_empty() {
+        return Err(if cases.is_empty() {
+            Error::malformed(path, "holds no results")
+        } else {
+            Error::at(path, format!("holds several workloads; give --case with one of {cases}"))
+        });
+    }
+    let named = |name: &String| {
+        let exact = found.iter().position(|found| found.name == *name);
+        exact.or_else(|| found.iter().position(|found| same(&found.name, name)))
+    };
+    let [own, other] = [side, 1 - side].map(|side| selection.names[side].as_ref());
+    let position = match (own, found.len()) {
+        (Some(name), _) => named(name).filter(|&at| !shared || other.and_then(named) != Some(at)),
+        (None, 1) if !shared => Some(0),
+        (None, 2) if shared => Some(other.and_then(named).map_or(side, |taken| 1 - taken)),
+        _ => None,
+    };
+    let names = list(found.iter().map(|found| &*found.name).collect());
+    let position = position.ok_or_else(|| {
+        Error::at(path, format!("give --baseline and --candidate, two different names among {names}"))
+    })?;
+    Ok(found.swap_remove(position))
+}

@@ -1,0 +1,156 @@
+//! One side of a comparison, whatever it was read from.
+
+use flopgate_acceptance::statistics::{median, population_cv, range, sample_cv};
+use flopgate_acceptance::{Evidence, Performance, Summary};
+use flopgate_schemas::json::UniqueMap;
+use flopgate_schemas::record::Run;
+use flopgate_schemas::{Error, Result, Rule};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+pub(crate) const USABLE: Rule = Rule {
+    name: "usable-timings",
+    explanation: "Each side has measured requests that all succeeded, with times that are finite and above 0. Several \
+        tools record a crash as zeros, which would look infinitely fast.",
+    help: "Run the benchmark again, and look at its log.",
+};
+
+/// One engine's times.
+#[derive(Debug, Clone, Default, Serialize, JsonSchema)]
+pub struct Side {
+    /// The directory, or the engine's name in its file.
+    pub name: String,
+    /// The kind of file.
+    pub source: &'static str,
+    /// Where the clock starts and stops.
+    pub boundary: String,
+    /// The measured requests; empty if the file has only an aggregate.
+    pub seconds: Vec<f64>,
+    /// Their mean.
+    pub mean_seconds: f64,
+    /// Their median.
+    pub median_seconds: Option<f64>,
+    /// Divided by n. An aggregate or one observation has none.
+    pub population_cv: Option<f64>,
+    /// Divided by n − 1.
+    pub sample_cv: Option<f64>,
+    /// 3600 over the mean.
+    pub clips_per_hour: f64,
+    /// The clip's length over the mean.
+    pub video_seconds_per_wall_second: Option<f64>,
+    /// The slowest rank's median. It is shown, never gated.
+    pub useful_tflops: Option<f64>,
+    /// Means by stage. Stages may nest.
+    pub stage_seconds: UniqueMap<f64>,
+    /// In the sense of its source.
+    pub peak_bytes: Option<u64>,
+    /// The mean of a request.
+    pub energy_joules: Option<f64>,
+    /// The distinct digests of its outputs.
+    pub output_sha256: Vec<String>,
+    /// Which part of a file with several workloads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub case: Option<String>,
+    /// What must match the other side.
+    #[serde(skip)]
+    pub(crate) fields: Map<String, Value>,
+    #[serde(skip)]
+    pub(crate) video_seconds: Option<f64>,
+    /// Whether its samples pair up with the other side's, in order.
+    #[serde(skip)]
+    pub(crate) paired: bool,
+    /// Why it cannot be used. It matters only if this side is chosen.
+    #[serde(skip)]
+    pub(crate) fault: Option<String>,
+    /// What its source does not let us check, and why.
+    #[serde(skip)]
+    pub(crate) unchecked: Vec<(&'static str, &'static str)>,
+}
+
+pub(crate) fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+impl Side {
+    pub(crate) fn of_measurement(
+        name: &str,
+        evidence: &Evidence,
+        performance: &Performance,
+        summary: &Summary,
+        stage: Option<&str>,
+    ) -> Result<Self> {
+        let (first, runs) = (evidence.first(), || evidence.runs().iter().map(|request| &request.run));
+        let of_stage = |stage: &str| -> Option<Vec<f64>> {
+            runs()
+                .map(|run: &Run| {
+                    run.stages().filter_map(|stages| stages.get(stage).copied()).reduce(f64::max)
+                })
+                .collect()
+        };
+        let seconds = match stage {
+            Some(stage) => {
+                of_stage(stage).ok_or_else(|| Error::usage(format!("{name} has no stage `{stage}`")))?
+            }
+            None => performance.end_to_end_seconds.clone(),
+        };
+        let media = first.request.expected_media(&evidence.declaration);
+        let devices: Vec<_> = first.devices.iter().map(|device| &device.name).collect();
+        let fields = json!({
+            "config": first.config,
+            "request": first.request,
+            "requested_frames": first.request.sampling.requested_frames(),
+            "declaration": evidence.declaration,
+            "workload": performance.workflow,
+            // Cards of one kind are interchangeable; where the kind is unknown, only the same cards are.
+            "hardware": if devices.is_empty() { json!(first.gpus) } else { json!(devices) },
+            "provenance": first.provenance,
+            "kernels": evidence.first_rank().map(|rank| &rank.kernel_provenance),
+            "useful_flops": first.ranks.iter().map(|rank| rank.useful_denoise_flops.0).sum::<u128>().to_string(),
+        });
+        let clock = if first.ranks.is_empty() {
+            "the whole request, on the client's clock"
+        } else {
+            "the whole request"
+        };
+        Ok(Self {
+            name: name.into(),
+            source: "measurement",
+            boundary: stage.map_or(clock.into(), |stage| format!("the stage {stage}")),
+            seconds,
+            useful_tflops: Some(range(&performance.rank_median_tflops).0).filter(|rate| rate.is_finite()),
+            stage_seconds: summary
+                .stage_seconds
+                .keys()
+                .filter_map(|stage| Some((stage, mean(&of_stage(stage)?))))
+                .collect(),
+            peak_bytes: summary.peak_bytes,
+            energy_joules: summary.energy_joules_per_request,
+            output_sha256: runs().filter_map(|run| run.quality()?.1.sha256.clone()).collect(),
+            video_seconds: media.frames.zip(media.fps).map(|(frames, fps)| frames as f64 / fps),
+            fields: serde_json::from_value(fields).expect("it is an object"),
+            ..Self::default()
+        })
+    }
+
+    /// Checks the times, and fills in what follows from them.
+    pub(crate) fn summarise(mut self, file: &str) -> Result<Self> {
+        if !self.seconds.is_empty() {
+            self.mean_seconds = mean(&self.seconds);
+            self.median_seconds = Some(median(self.seconds.iter().copied()));
+        }
+        let bad = self.seconds.iter().chain([&self.mean_seconds]).find(|time| !(1e-12..1e12).contains(*time));
+        let fault =
+            self.fault.take().or(bad
+                .map(|time| format!("found a time of {time}; there is no measured request, or it crashed")));
+        if let Some(fault) = fault {
+            return Err(USABLE.error(file, &self.name, fault).into());
+        }
+        (self.population_cv, self.sample_cv) = (population_cv(&self.seconds), sample_cv(&self.seconds));
+        self.clips_per_hour = 3600.0 / self.mean_seconds;
+        self.video_seconds_per_wall_second = self.video_seconds.map(|length| length / self.mean_seconds);
+        self.output_sha256.sort();
+        self.output_sha256.dedup();
+        Ok(self)
+    }
+}

@@ -1,0 +1,83 @@
+//! What a comparison must show.
+
+use std::path::Path;
+
+use flopgate_schemas::policy::Policy;
+use flopgate_schemas::settings::Settings;
+use flopgate_schemas::{Error, Result};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// The keys of a comparison's policy file, beside the budgets for the candidate.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Targets {
+    /// The candidate's mean must be lower by at least this fraction.
+    pub min_latency_reduction: Option<f64>,
+    /// The candidate's mean may be higher by at most this fraction.
+    pub max_regression: Option<f64>,
+    /// The stage to compare in place of the whole request.
+    pub stage: Option<String>,
+    /// Fields, or groups of them, that may differ.
+    pub allow: Vec<String>,
+    /// Fields that may differ by default, but not here.
+    pub same: Vec<String>,
+    /// Whether a pair without captures is inconclusive.
+    pub require_quality: bool,
+    /// Whether a side without media checks is inconclusive.
+    pub require_media: bool,
+    /// Values that both sides must have, by field.
+    pub both: Map<String, Value>,
+    /// Values that the baseline must have.
+    pub baseline: Map<String, Value>,
+    /// Values that the candidate must have.
+    pub candidate: Map<String, Value>,
+}
+
+/// A complete policy for a comparison.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct ComparePolicy {
+    /// Its name, and the budgets for the candidate.
+    #[serde(flatten)]
+    pub candidate_policy: Policy,
+    /// The rest.
+    pub targets: Targets,
+}
+
+impl ComparePolicy {
+    /// `valid`, `vsa-stage`, or a TOML file.
+    pub fn load(name: &str) -> Result<Self> {
+        let path = Path::new(name);
+        let mut settings = match name {
+            "valid" => Settings::from_value(path, Value::Object(Map::new()))?,
+            "vsa-stage" => Settings::from_value(
+                path,
+                toml::from_str(include_str!("../policies/vsa-stage.toml")).map_err(Error::usage)?,
+            )?,
+            _ => Settings::read(path)?,
+        };
+        let (targets, budgets): (Targets, _) = (settings.part()?, settings.part()?);
+        settings.finish()?;
+        let policy = Policy { name: name.into(), require_media: targets.require_media, ..Policy::valid() };
+        Ok(Self { candidate_policy: policy.with(&budgets)?, targets })
+    }
+}
+
+impl Targets {
+    /// Refuses a percentage where a fraction is meant.
+    pub fn validate(&self) -> Result<()> {
+        for (name, value) in
+            [("min-latency-reduction", self.min_latency_reduction), ("max-regression", self.max_regression)]
+        {
+            if let Some(value) = value.filter(|value| !(0.0..=1.0).contains(value)) {
+                return Err(Error::usage(format!(
+                    "{name} is a fraction from 0 to 1; for {0}% write {1}",
+                    value.abs(),
+                    value.abs() / 100.0
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,263 @@
+//! PyTorch's Chrome traces, from CUDA or ROCm, read in pieces.
+//!
+//! A piece of the event list is cut where an event seems to begin, and the parts are parsed on all cores.
+//! A part counts only if the one before it ended exactly there, so a wrong guess costs time and nothing else.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use rayon::prelude::*;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+use crate::trace::{COPY, Trace};
+
+const PIECE: usize = 4 << 20;
+const PARTS: usize = 8;
+/// The largest event, or value outside the event list.
+const MAX_VALUE: usize = 64 << 20;
+/// A small gzip file can hold any amount of nothing.
+const MAX_BYTES: u64 = 64 << 30;
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow, default)]
+    ph: Cow<'a, str>,
+    #[serde(borrow, default)]
+    cat: Cow<'a, str>,
+    #[serde(borrow, default)]
+    name: Cow<'a, str>,
+    #[serde(borrow)]
+    pid: Option<&'a RawValue>,
+    #[serde(borrow)]
+    ts: Option<&'a RawValue>,
+    #[serde(borrow)]
+    dur: Option<&'a RawValue>,
+    #[serde(borrow, default)]
+    args: Arguments<'a>,
+}
+
+#[derive(Default, Deserialize)]
+struct Arguments<'a> {
+    #[serde(borrow, alias = "Device Id")]
+    device: Option<&'a RawValue>,
+    #[serde(borrow, rename = "Total Allocated")]
+    allocated: Option<&'a RawValue>,
+    #[serde(borrow, rename = "Total Reserved")]
+    reserved: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Properties {
+    id: i64,
+    name: String,
+}
+
+fn integer<T: std::str::FromStr>(value: Option<&RawValue>) -> Option<T> {
+    value?.get().trim_matches('"').parse().ok()
+}
+
+/// Microseconds since 1970 have more digits than a float keeps, so the decimals are read as integers.
+fn nanoseconds(value: Option<&RawValue>) -> Option<i64> {
+    let text = value?.get().trim_matches('"');
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    if fraction.len() > 3 || text.contains(['e', 'E', '-']) {
+        return text
+            .parse::<f64>()
+            .ok()
+            .map(|micro| (micro * 1e3).round())
+            .filter(|nano| nano.abs() < 9e18)
+            .map(|nano| nano as i64);
+    }
+    let fraction = if fraction.is_empty() {
+        0
+    } else {
+        fraction.parse::<i64>().ok()? * 10i64.pow(3 - fraction.len() as u32)
+    };
+    whole.parse::<i64>().ok()?.checked_mul(1000)?.checked_add(fraction)
+}
+
+fn record(event: &Event<'_>, range: Option<&str>, trace: &mut Trace) -> Result<(), String> {
+    let span = || {
+        let span = nanoseconds(event.ts)
+            .and_then(|start| Some([start, start.checked_add(nanoseconds(event.dur)?)?]));
+        span.ok_or_else(|| format!("an event of `{}` has no usable ts and dur", event.name))
+    };
+    let device = || integer(event.args.device).or(integer(event.pid)).unwrap_or(0);
+    match (&*event.ph, &*event.cat) {
+        ("X", "kernel" | "Kernel") => {
+            let name = trace.intern(&event.name);
+            trace.add(device(), name, span()?)?;
+        }
+        ("X", "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset") => {
+            let name = trace.intern(COPY);
+            trace.add(device(), name, span()?)?;
+        }
+        ("X", "gpu_user_annotation") if range == Some(&event.name) => {
+            trace.devices.entry(device()).or_default().ranges.push(span()?)
+        }
+        ("X", category)
+            if range.is_some() && (category == "user_annotation" || range == Some(&event.name)) =>
+        {
+            trace.note_range(&event.name, range, 0, span()?);
+        }
+        ("i", _) if event.name == "[memory]" && device() >= 0 => {
+            let device = trace.devices.entry(device()).or_default();
+            device.peak_allocated_bytes = device.peak_allocated_bytes.max(integer(event.args.allocated));
+            device.peak_reserved_bytes = device.peak_reserved_bytes.max(integer(event.args.reserved));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The value at the start of `bytes` and its length, or `None` if more bytes are needed.
+fn value<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<(T, usize)>, String> {
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
+    match values.next() {
+        Some(Ok(value)) if values.byte_offset() < bytes.len() => Ok(Some((value, values.byte_offset()))),
+        Some(Err(error)) if !error.is_eof() => Err(format!(
+            "is not a PyTorch trace: {}",
+            error.to_string().split(" at line").next().unwrap_or_default()
+        )),
+        _ => Ok(None),
+    }
+}
+
+fn past_separators(bytes: &[u8], from: usize) -> usize {
+    from + bytes[from..]
+        .iter()
+        .take_while(|byte| byte.is_ascii_whitespace() || matches!(byte, b',' | b':'))
+        .count()
+}
+
+/// Parses the events that start in `part` of `bytes`, and returns where the next one starts.
+fn events(bytes: &[u8], part: std::ops::Range<usize>, range: Option<&str>) -> Result<(Trace, usize), String> {
+    let (mut trace, mut at) = (Trace::default(), past_separators(bytes, part.start));
+    while at < part.end && bytes[at] != b']' {
+        let Some((event, length)) = value(&bytes[at..])? else { break };
+        record(&event, range, &mut trace)?;
+        at = past_separators(bytes, at + length);
+    }
+    Ok((trace, at))
+}
+
+/// The first `{` from `from` on that follows `},`.
+fn likely_start(bytes: &[u8], from: usize) -> usize {
+    let follows_event = |&at: &usize| {
+        bytes[..at]
+            .trim_ascii_end()
+            .strip_suffix(b",")
+            .is_some_and(|before| before.trim_ascii_end().ends_with(b"}"))
+    };
+    memchr::memchr_iter(b'{', &bytes[from..]).map(|at| from + at).find(follows_event).unwrap_or(bytes.len())
+}
+
+struct Reader<R> {
+    source: R,
+    bytes: Vec<u8>,
+    at: usize,
+    total: u64,
+}
+
+impl<R: Read + Send> Reader<R> {
+    fn piece(source: &mut R, into: &mut Vec<u8>) -> Result<usize, String> {
+        source.take(PIECE as u64).read_to_end(into).map_err(|error| format!("is cut off or damaged: {error}"))
+    }
+
+    /// Drops what has been parsed, after `added` more bytes have come.
+    fn advance(&mut self, added: usize) -> Result<(), String> {
+        self.bytes.drain(..std::mem::take(&mut self.at));
+        self.total += added as u64;
+        match added {
+            0 => Err("is cut off".into()),
+            _ if self.bytes.len() > MAX_VALUE => {
+                Err(format!("holds a value beyond the limit of {} MiB", MAX_VALUE >> 20))
+            }
+            _ if self.total > MAX_BYTES => Err(format!("is beyond the limit of {} GiB", MAX_BYTES >> 30)),
+            _ => Ok(()),
+        }
+    }
+
+    fn refill(&mut self) -> Result<(), String> {
+        let added = Self::piece(&mut self.source, &mut self.bytes)?;
+        self.advance(added)
+    }
+
+    fn peek(&mut self) -> Result<u8, String> {
+        loop {
+            self.at = past_separators(&self.bytes, self.at);
+            match self.bytes.get(self.at) {
+                Some(&byte) => return Ok(byte),
+                None => self.refill()?,
+            }
+        }
+    }
+
+    fn take<T: for<'a> Deserialize<'a>>(&mut self) -> Result<T, String> {
+        loop {
+            self.peek()?;
+            match value(&self.bytes[self.at..])? {
+                Some((value, length)) => {
+                    self.at += length;
+                    return Ok(value);
+                }
+                None => self.refill()?,
+            }
+        }
+    }
+
+    fn list(&mut self, range: Option<&str>, trace: &mut Trace) -> Result<(), String> {
+        self.at += 1;
+        let mut next = Vec::new();
+        loop {
+            let (bytes, source, start) = (&self.bytes, &mut self.source, self.at);
+            let mut cuts: Vec<_> = (1..PARTS)
+                .map(|part| likely_start(bytes, start + (bytes.len() - start) * part / PARTS))
+                .collect();
+            cuts.insert(0, start);
+            cuts.push(bytes.len());
+            let parse =
+                || cuts.par_windows(2).map(|cut| events(bytes, cut[0]..cut[1], range)).collect::<Vec<_>>();
+            let (parts, added) = rayon::join(parse, || Self::piece(source, &mut next));
+            for (cut, guessed) in cuts.windows(2).zip(parts) {
+                let (part, end) =
+                    if cut[0] == self.at { guessed? } else { events(bytes, self.at..cut[1], range)? };
+                trace.merge(part)?;
+                self.at = end;
+            }
+            let is_closed = bytes.get(self.at) == Some(&b']');
+            self.bytes.append(&mut next);
+            if is_closed {
+                self.at += 1;
+                return added.map(drop);
+            }
+            self.advance(added?)?;
+        }
+    }
+}
+
+pub fn read(source: impl Read + Send, range: Option<&str>) -> Result<Trace, String> {
+    let (mut reader, mut trace) = (Reader { source, bytes: Vec::new(), at: 0, total: 0 }, Trace::default());
+    reader.refill()?;
+    reader.at = if reader.bytes.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+    match reader.peek()? {
+        b'[' => return reader.list(range, &mut trace).map(|()| trace),
+        b'{' => reader.at += 1,
+        _ => return Err("is neither a PyTorch trace nor an Nsight Systems SQLite export".into()),
+    }
+    while reader.peek()? != b'}' {
+        match reader.take::<String>()?.as_str() {
+            "traceEvents" if reader.peek()? == b'[' => reader.list(range, &mut trace)?,
+            "deviceProperties" => {
+                for Properties { id, name } in reader.take::<Vec<_>>()? {
+                    trace.devices.entry(id).or_default().name = Some(name);
+                }
+            }
+            _ => drop(reader.take::<IgnoredAny>()?),
+        }
+    }
+    // Reading on to the end lets gzip verify its checksum.
+    Reader::piece(&mut reader.source, &mut reader.bytes).map(|_| trace)
+}

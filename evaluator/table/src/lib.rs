@@ -1,0 +1,60 @@
+//! A campaign as a typed table. polars dominates the build, so nothing but the command line depends on this.
+
+use std::fs::File;
+use std::path::Path;
+
+use flopgate_campaign::Campaign;
+use flopgate_schemas::{Error, Result};
+use polars::prelude::*;
+
+/// One line for each measurement and each missing cell, sorted by what ran.
+fn frame(campaign: &Campaign, text: fn(&str) -> String) -> PolarsResult<DataFrame> {
+    let missing = campaign.coverage.iter().filter(|cell| cell.measurements.is_empty()).map(|cell| {
+        let mut row = flopgate_campaign::Row::default();
+        (row.measurement, row.verdict) = (cell.cell.clone(), cell.status);
+        row
+    });
+    let rows: Vec<_> = campaign.rows.iter().cloned().chain(missing).collect();
+    let mut columns = vec![
+        Column::new("measurement".into(), rows.iter().map(|row| text(&row.measurement)).collect::<Vec<_>>()),
+        Column::new("verdict".into(), rows.iter().map(|row| row.verdict).collect::<Vec<_>>()),
+    ];
+    macro_rules! add {
+        ($($field:ident),* => $convert:expr) => {
+            $(columns.push(Column::new(stringify!($field).into(), rows.iter().map(|row| row.$field.as_ref().map($convert)).collect::<Vec<_>>()));)*
+        };
+    }
+    add!(model, workflow, attention, shape, hardware => |value| text(value));
+    add!(tp, calls, peak_bytes => |value| *value);
+    add!(denoise_seconds, request_seconds, population_cv, useful_tflops, mfu, energy_joules => |value| *value);
+    add!(attention_tflop, projection_tflop, fitted_seconds => |value| *value);
+    add!(reason => |value| text(value));
+    let order = SortMultipleOptions::default().with_nulls_last(true);
+    DataFrame::new(rows.len(), columns)?
+        .sort(["model", "workflow", "shape", "tp", "attention", "measurement"], order)
+}
+
+/// A spreadsheet runs a cell that starts like a formula, unless a quote comes first.
+fn inert(text: &str) -> String {
+    if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) {
+        format!("'{text}")
+    } else {
+        text.into()
+    }
+}
+
+/// Writes the table as CSV. Users' text stays text in a spreadsheet.
+pub fn write_csv(campaign: &Campaign, path: &Path) -> Result<()> {
+    let write = || {
+        CsvWriter::new(File::create(path)?)
+            .with_quote_style(QuoteStyle::NonNumeric)
+            .finish(&mut frame(campaign, inert)?)
+    };
+    write().map_err(|error| Error::at(path, error))
+}
+
+/// Writes the table as Parquet.
+pub fn write_parquet(campaign: &Campaign, path: &Path) -> Result<()> {
+    let write = || ParquetWriter::new(File::create(path)?).finish(&mut frame(campaign, |text| text.into())?);
+    write().map(drop).map_err(|error| Error::at(path, error))
+}

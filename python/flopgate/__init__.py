@@ -1,0 +1,33 @@
+"""FLOP counting for PyTorch models, and the worker side of `flopgate run`.
+
+Importing this needs no torch; using `count`, `register`, `connect` or `serve` does.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._native import VERSION as __version__
+
+if TYPE_CHECKING:
+    from .counter import Counter as count
+    from .operators import register
+    from .request import Output, Request
+    from .worker import connect, serve
+
+__all__ = ["Output", "Request", "__version__", "connect", "count", "register", "serve"]
+
+_HOMES = {
+    "count": ("counter", "Counter"),
+    "register": ("operators", "register"),
+    "Output": ("request", "Output"),
+    "Request": ("request", "Request"),
+    "connect": ("worker", "connect"),
+    "serve": ("worker", "serve"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flopgate' has no attribute {name!r}")
+    module, attribute = _HOMES[name]
+    return getattr(import_module(f".{module}", __name__), attribute)

@@ -1,0 +1,239 @@
+"""Counting the operations that really run."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import _native, entry_points, operators
+from .shapes import Attention, Convolution, Product, Shape
+
+#: One length, or one for each sequence; a pair is queries and keys.
+Valid = int | Sequence[int | tuple[int, int]]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_WRAPPERS = re.compile(r"^base_model\.model\.|(^|\.)(_orig_mod|base_layer|_checkpoint_wrapped_module)(?=\.|$)")
+_ADAPTER = re.compile(r"\.lora_[AB](\.[^.]+)?$")
+
+
+def layer_name(path: str) -> str:
+    """A module's name without wrappers. Both halves of a PEFT adapter become `NAME.lora`."""
+    return _ADAPTER.sub(".lora", _WRAPPERS.sub("", path)).lstrip(".")
+
+
+def _is_sharded(parameter: Any) -> bool:
+    return any(not placement.is_replicate() for placement in getattr(parameter, "placements", ()))
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    is_known = torch._C._dispatch_has_kernel(operator.name())
+    return is_known and has_kernel(_COMPOSITE) and not (has_kernel("CPU") or has_kernel("CUDA"))
+
+
+class _Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, counter: "Counter") -> None:
+        super().__init__()
+        self.counter = counter
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # DTensor comes back with this rank's shards, and works out shapes on fake tensors meanwhile.
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        if any(issubclass(kind, FakeTensor) for kind in types):
+            return operator(*args, **kwargs)
+        is_plain = isinstance(operator, torch._ops.OpOverload)
+        name = operator._schema.name if is_plain else f"higher_order::{operator.name()}"
+        # Under inference mode, `linear` and the like arrive whole, and their parts are what runs.
+        if is_plain and name not in operators.registered and _is_composite(operator):
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        result = self.counter._inside_counted(operator, args, kwargs)
+        self.counter._observe(operator, name, args, kwargs, result)
+        return result
+
+
+class Counter:
+    """Counts the matrix work done inside a `with` block, by layer of `model`.
+
+        with flopgate.count(model) as work:
+            model(x)
+        work.useful_flops, work.by_layer, work.uncounted
+
+    Args:
+        valid: by pattern of layer names, the lengths that are not padding.
+        replicated: patterns of layers that every rank runs whole. With DTensor weights, so is any
+            layer that holds no shard.
+        layer_map: `diffusers-h3` or a mapping file, whose names the layers then get.
+        rank, ranks: this process in a tensor-parallel group [default: from DTensor weights, or alone].
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        valid: Mapping[str, Valid] | None = None,
+        replicated: Iterable[str] = (),
+        layer_map: str | None = None,
+        rank: int | None = None,
+        ranks: int | None = None,
+    ) -> None:
+        mesh: Any = next((getattr(p, "device_mesh", None) for p in model.parameters() if _is_sharded(p)), None)
+        if mesh is not None and mesh.ndim > 1:
+            mesh = mesh[mesh.mesh_dim_names[-1]]
+        own_rank, own_ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
+        self._ledger = _native.Ledger(own_rank if rank is None else rank, ranks or own_ranks)
+        self._map = _native.LayerMap(layer_map)
+        self._valid, self._replicated = dict(valid or {}), list(replicated)
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._is_whole = {}
+        for path, module in model.named_modules() if mesh is not None else ():
+            if parameters := list(module.parameters()):
+                self._is_whole[path] = not any(map(_is_sharded, parameters))
+        self._stack: list[str] = []
+        self._depth = 0
+        self._backend: str | None = None
+        self._undo = ExitStack()
+        #: Operators that ran and could not be counted. Any entry makes the totals incomplete.
+        self.uncounted: list[str] = []
+        #: The attention backends that really ran.
+        self.backends: list[str] = []
+
+    @property
+    def by_layer(self) -> dict[str, int]:
+        """Useful FLOPs by layer. Attention is under `MODULE.attention`, adapters under `LAYER.lora`."""
+        return {name: work[0] for name, work in self._ledger.layers()}
+
+    @property
+    def useful_flops(self) -> int:
+        """Needed for the result, and credited to this rank."""
+        return sum(self.by_layer.values())
+
+    @property
+    def redundant_flops(self) -> int:
+        """Copies of work that is credited to other ranks."""
+        return sum(work[1] for _, work in self._ledger.layers())
+
+    @property
+    def padding_flops(self) -> int:
+        """Spent on rows and pairs that nothing reads."""
+        return sum(work[2] for _, work in self._ledger.layers())
+
+    @property
+    def complete(self) -> bool:
+        """Whether every operator that ran was counted."""
+        return not self.uncounted
+
+    def __enter__(self) -> "Counter":
+        with ExitStack() as undo:
+            # Compiled code would hide its operations, and compiling under these hooks would spoil it.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*global hooks on modules.*")
+            # Hooks on the modules themselves would turn some of PyTorch's fast paths off.
+            undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._enter))
+            undo.enter_context(nn.modules.module.register_module_forward_hook(self._leave, always_call=True))
+            entry_points.replace(self._wrap, undo)
+            undo.enter_context(_Dispatch(self))
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if id(module) in self._paths:
+            self._stack.append(self._paths[id(module)])
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if self._stack and self._stack[-1] == self._paths.get(id(module)):
+            self._stack.pop()
+
+    def _inside_counted(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls something that is counted as a whole, so that its parts are not."""
+        self._depth += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def _wrap(self, entry: entry_points.EntryPoint) -> Callable[..., Any]:
+        @functools.wraps(entry.function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # The innermost backend is the one that ran.
+            self._backend = entry.backend or self._backend
+            result = self._inside_counted(entry.function, args, kwargs)
+            if self._depth == 0:
+                kernel = getattr(args[0], "__name__", None) if entry.owner else None
+                name = f"triton::{kernel}" if kernel else entry.name
+                if name in operators.registered:
+                    self._book([operators.registered[name](*args[bool(entry.owner) :], **kwargs)])
+                elif entry.read:
+                    self._book(self._inside_counted(entry.read, args, kwargs))
+                else:
+                    self._miss(name)
+            return result
+
+        return wrapper
+
+    def _observe(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        short = name.removeprefix("aten::")
+        self._backend = operators.SDPA_BACKENDS.get(short, self._backend)
+        if self._depth > 0:
+            return
+        if name in operators.registered:
+            self._book([operators.registered[name](*args, **kwargs)])
+        elif short in operators.READERS:
+            names = (argument.name for argument in operator._schema.arguments)
+            self._book(operators.READERS[short]({**dict(zip(names, args, strict=False)), **kwargs}, result))
+        elif not operators.is_free(name):
+            self._miss(name)
+
+    def _miss(self, name: str) -> None:
+        if name not in self.uncounted:
+            self.uncounted.append(name)
+
+    def _valid_lengths(self, layer: str) -> Sequence[int | tuple[int, int]] | None:
+        found = next((valid for pattern, valid in self._valid.items() if fnmatchcase(layer, pattern)), None)
+        return [found] if isinstance(found, int) else found
+
+    def _book(self, shapes: Sequence[Shape]) -> None:
+        module = layer_name(self._stack[-1]) if self._stack else ""
+        is_whole = next((self._is_whole[path] for path in reversed(self._stack) if path in self._is_whole), False)
+        for shape in shapes:
+            own = f"{module}.attention".lstrip(".") if isinstance(shape, Attention) else module or "model"
+            layer = self._map.translate(own)
+            declared = self._map.is_replicated(layer) or any(fnmatchcase(layer, p) for p in self._replicated)
+            replicated, valid = is_whole or declared, self._valid_lengths(layer)
+            if isinstance(shape, Product):
+                rows = None if valid is None else sum(n if isinstance(n, int) else n[0] for n in valid)
+                self._ledger.product(layer, (shape.rows, shape.inputs, shape.outputs), rows, replicated)
+            elif isinstance(shape, Convolution):
+                self._ledger.convolution(layer, shape.positions, shape.weights, replicated)
+            elif isinstance(shape, Attention):
+                self._book_attention(layer, shape, valid, replicated)
+            elif shape:
+                self._ledger.custom(layer, shape, replicated)
+
+    def _book_attention(
+        self, layer: str, shape: Attention, valid: Sequence[int | tuple[int, int]] | None, replicated: bool
+    ) -> None:
+        queries, keys = shape.lengths[0] if shape.lengths else (0, 0)
+        # One number cuts the keys too only where they are the queries' own sequence.
+        lengths = None if valid is None else [(n, n if queries == keys else keys) if isinstance(n, int) else n for n in valid]
+        sizes, window = (shape.query_heads, shape.key_width, shape.value_width), (shape.before, shape.after, shape.ends_at_last_key)
+        self._ledger.attention(layer, sizes, shape.lengths, lengths, window, shape.masked_pairs, replicated)
+        if self._backend and self._backend not in self.backends:
+            self.backends.append(self._backend)

@@ -1,0 +1,160 @@
+"""The shapes of PyTorch's own operators, and the formulas that users register."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .shapes import Attention, Convolution, Lengths, Product, Shape
+
+Arguments = dict[str, Any]
+Reader = Callable[[Arguments, Any], Sequence[Shape]]
+
+#: Whatever these namespaces hold is free, unless its name suggests matrix work.
+_OWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor"}
+_SUGGESTS_PRODUCTS = re.compile(
+    r"mm($|_)|matmul|conv($|[\d_]|olution)|attention|(?<!_bi)(?<!_tri)linear(?!\dd)|^_trilinear|dot$|mv$"
+    r"|rnn|lstm|gru|cdist|euclidean|linalg_(?!vector_norm|cross)|fft|transformer|cholesky|solve"
+)
+#: The fused kernels behind `scaled_dot_product_attention`.
+SDPA_BACKENDS = {
+    "_scaled_dot_product_flash_attention": "sdpa-flash",
+    "_scaled_dot_product_flash_attention_for_cpu": "sdpa-flash",
+    "_scaled_dot_product_efficient_attention": "sdpa-efficient",
+    "_scaled_dot_product_cudnn_attention": "sdpa-cudnn",
+    "_flash_attention_forward": "sdpa-flash",
+    "_efficient_attention_forward": "sdpa-efficient",
+    "_native_multi_head_attention": "torch-mha",
+    "_transformer_encoder_layer_fwd": "torch-mha",
+}
+
+#: Users' formulas, by operator name or by Python function.
+registered: dict[Any, Callable[..., int]] = {}
+
+
+def register(operator: Any, flops: Callable[..., int]) -> None:
+    """Count `operator` as `flops(*args, **kwargs)`, at two FLOPs a multiply-add.
+
+    `operator` is a name from `uncounted`, a `torch.ops` entry or a Python function. Return 0 for one
+    that has no matrix work. Whatever runs inside it is not counted again.
+    """
+    operator = getattr(operator, "_opoverload", operator)
+    packet = getattr(operator, "overloadpacket", operator)
+    key = getattr(packet, "_qualified_op_name", operator)
+    if key in registered:
+        raise ValueError(f"{key} already has a formula")
+    registered[key] = flops
+
+
+def is_free(name: str) -> bool:
+    """Whether an operator with no reader is known to do no matrix work."""
+    namespace, _, short = name.partition("::")
+    return namespace in _OWN_NAMESPACES and not _SUGGESTS_PRODUCTS.search(short)
+
+
+def between(offsets: Tensor) -> list[int]:
+    """Lengths from cumulative offsets."""
+    return [int(length) for length in offsets.diff().tolist()]
+
+
+def kept_pairs(mask: Tensor | None, scores: int) -> int | None:
+    """How many of `scores` entries a broadcast mask keeps, if its values can be read."""
+    if mask is None or mask.is_meta or type(mask) is not Tensor or mask.numel() == 0:
+        return None
+    kept = mask if mask.dtype == torch.bool else mask > -1e3
+    return int(kept.count_nonzero()) * scores // mask.numel()
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def sdpa(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **_: Any
+) -> list[Shape]:
+    query, key, value = _local(query), _local(key), _local(value)
+    heads = query.size(-3) if query.dim() > 2 else 1
+    lengths: Lengths
+    if query.is_nested:
+        lengths = [(q.size(-2), k.size(-2)) for q, k in zip(query.unbind(), key.unbind(), strict=True)]
+    else:
+        lengths = [(query.size(-2), key.size(-2))] * math.prod(query.shape[:-3])
+    variant = getattr(getattr(attn_mask, "variant", None), "name", None)
+    return [
+        Attention(
+            heads,
+            query.size(-1),
+            value.size(-1),
+            lengths,
+            after=0 if is_causal or variant else None,
+            ends_at_last_key=variant == "LOWER_RIGHT",
+            masked_pairs=kept_pairs(attn_mask, heads * sum(q * k for q, k in lengths)),
+        )
+    ]
+
+
+def _fused_sdpa(given: Arguments, _: Any) -> list[Shape]:
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    return sdpa(given["query"], given["key"], given["value"], mask, is_causal=given.get("is_causal", False))
+
+
+def _packed_attention(given: Arguments, _: Any) -> list[Shape]:
+    query, key = given["query"], given["key"]
+    offsets = [given.get(f"cum_seq_{side}", given.get(f"cu_seqlens_{side}")) for side in "qk"]
+    lengths = [(query.size(1), key.size(1))] * query.size(0)
+    if offsets[0] is not None and offsets[1] is not None:
+        lengths = list(zip(between(offsets[0]), between(offsets[1]), strict=True))
+    after = 0 if given.get("is_causal") or given.get("custom_mask_type") else None
+    from_end = given.get("custom_mask_type") != 1
+    return [Attention(query.size(-2), query.size(-1), given["value"].size(-1), lengths, None, after, from_end)]
+
+
+def _whole_layer(*weights: str) -> Reader:
+    """The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which are self-attention."""
+
+    def read(given: Arguments, _: Any) -> list[Shape]:
+        sequences = [len(rows) for rows in given.get("query", given.get("src")).unbind()]
+        heads = given.get("num_head") or given["num_heads"]
+        width = given["embed_dim"] // heads
+        products = [Product(sum(sequences), *given[name].shape[::-1]) for name in weights]
+        return [*products, Attention(heads, width, width, [(rows, rows) for rows in sequences])]
+
+    return read
+
+
+def _product(left: str, right: str) -> Reader:
+    def read(given: Arguments, _: Any) -> list[Shape]:
+        x, y = given[left], given[right]
+        return [Product(math.prod(x.shape[:-1]), x.size(-1), y.size(-1) if y.dim() > 1 else 1)]
+
+    return read
+
+
+def _convolution(given: Arguments, result: Tensor) -> list[Shape]:
+    placed = given["input"] if given["transposed"] else result
+    return [Convolution(placed.size(0) * math.prod(placed.shape[2:]), given["weight"].numel())]
+
+
+_PRODUCTS = {
+    ("self", "mat2"): ["mm", "bmm", "_int_mm", "_scaled_mm"],
+    ("mat1", "mat2"): ["addmm", "addmm_", "_addmm_activation"],
+    ("batch1", "batch2"): ["baddbmm", "baddbmm_", "addbmm", "addbmm_"],
+    ("self", "vec"): ["mv"],
+    ("mat", "vec"): ["addmv", "addmv_"],
+    ("self", "tensor"): ["dot"],
+    ("self", "other"): ["vdot"],
+}
+#: By the name after `aten::`.
+READERS: dict[str, Reader] = {
+    **{name: _product(*operands) for operands, names in _PRODUCTS.items() for name in names},
+    **{name: _fused_sdpa for name in SDPA_BACKENDS if name.startswith("_scaled")},
+    "convolution": _convolution,
+    "_convolution": _convolution,
+    "_flash_attention_forward": _packed_attention,
+    "_efficient_attention_forward": _packed_attention,
+    "_native_multi_head_attention": _whole_layer("qkv_weight", "proj_weight"),
+    "_transformer_encoder_layer_fwd": _whole_layer("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"),
+}

@@ -1,0 +1,124 @@
+"""One request, as an engine's `generate` function sees it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+Step = TypeVar("Step")
+
+#: Nsight Systems, Nsight Compute and rocprof leave these in the environment.
+_PROFILER_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR", "ROCP_TOOL_LIBRARIES")
+
+
+def _is_profiled() -> bool:
+    is_launched = any(name in os.environ for name in _PROFILER_VARIABLES)
+    return is_launched or torch._C._autograd._profiler_enabled() or sys.getprofile() is not None
+
+
+def _bytes(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bytes:
+    return tensor.detach().to("cpu", dtype).contiguous().numpy().tobytes()
+
+
+@dataclass
+class Output:
+    """What a request generated. Whatever is left out is not checked."""
+
+    #: Frames, lines, columns and RGB, as uint8 or as floats from 0 to 1.
+    frames: Tensor | None = None
+    #: Channels and samples; full scale is 1.
+    sound: Tensor | None = None
+    sample_rate: int = 32000
+    #: `video_latents`, `audio_latents` and any others. Only captures keep them.
+    latents: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def save(self, folder: str, with_latents: bool) -> None:
+        rgb, size, frames = b"", (0, 0), self.frames
+        if not all(part is None or bool(part.isfinite().all()) for part in (frames, *self.latents.values())):
+            raise ValueError("the output holds NaN or infinity")
+        if frames is not None:
+            if frames.dim() != 4 or frames.size(3) != 3:
+                raise ValueError(f"frames must be [frames, lines, columns, 3], not {list(frames.shape)}")
+            frames = (frames.float().clamp(0, 1) * 255).round() if frames.is_floating_point() else frames
+            rgb, size = _bytes(frames, torch.uint8), (frames.size(2), frames.size(1))
+        sound = None if self.sound is None else (_bytes(self.sound.T), self.sound.size(0), self.sample_rate)
+        latents = [(name, list(latent.shape), _bytes(latent)) for name, latent in self.latents.items() if with_latents]
+        _native.save_output(folder, rgb, size, sound, latents)
+
+
+class Request:
+    """What to generate, and the clock for it."""
+
+    def __init__(self, job: Mapping[str, Any], device: torch.device, barrier: Callable[[], None], calls: Callable[[], int]) -> None:
+        sampling = job["request"]["sampling"]
+        self.prompt: str = job["request"]["prompt"]
+        self.width: int = sampling["width"]
+        self.height: int = sampling["height"]
+        self.frames: int = sampling["num_frames"]
+        self.seed: int = sampling["seed"]
+        #: `num_inference_steps`, as the API means it.
+        self.steps: int = sampling["num_inference_steps"]
+        #: For H3, the video and the audio sigmas of the workflow.
+        self.sigmas: list[list[float]] | None = job["sigmas"]
+        #: The whole request, as it is recorded.
+        self.record: Mapping[str, Any] = job["request"]
+        #: Set this to the rows of H3's packed sequence, without padding, if a real encoder read the prompt.
+        self.used_length: int | None = None
+        self._device, self._barrier, self._calls = device, barrier, calls
+        self._stage_seconds: dict[str, float] = {}
+        self._marks: list[tuple[float, Any, int]] = []
+        self._schedule: list[list[float]] = []
+        self._profiled = False
+
+    def _synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _mark(self) -> None:
+        event = torch.cuda.Event(enable_timing=True) if self._device.type == "cuda" else None
+        if event is not None:
+            event.record(torch.cuda.current_stream(self._device))
+        self._marks.append((time.perf_counter(), event, self._calls()))
+        self._profiled |= _is_profiled()
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Times a stage, such as `encode` or `vae`, between two synchronizations."""
+        self._synchronize()
+        start = time.perf_counter()
+        yield
+        self._synchronize()
+        self._stage_seconds[name] = self._stage_seconds.get(name, 0) + time.perf_counter() - start
+
+    def denoise(
+        self, steps: Iterable[Step], sigmas: Sequence[float] | Tensor, audio_sigmas: Sequence[float] | Tensor = ()
+    ) -> Iterator[Step]:
+        """Yields `steps`, and times the loop between two barriers. `sigmas` include the final one."""
+        if self._marks:
+            raise RuntimeError("a request has one denoise loop")
+        self._schedule = [[float(sigma) for sigma in medium] for medium in (sigmas, audio_sigmas)]
+        self._synchronize()
+        self._barrier()
+        with self.stage("denoise"):
+            self._mark()
+            for step in steps:
+                yield step
+                self._mark()
+            self._synchronize()
+            self._barrier()
+
+    def _timed_steps(self) -> Iterator[tuple[float, float, range]]:
+        """Each step's seconds on the host and on the device, and its calls of the denoiser."""
+        if "denoise" not in self._stage_seconds:
+            raise RuntimeError("`generate` must run a loop over `request.denoise(...)` to its end")
+        for (start, first, before), (end, last, after) in pairwise(self._marks):
+            yield end - start, end - start if first is None else first.elapsed_time(last) / 1e3, range(before, after)

@@ -1,0 +1,38 @@
+"""What an observed call looked like. The formulas for these shapes are native."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Lengths: TypeAlias = list[tuple[int, int]]
+
+
+@dataclass
+class Product:
+    rows: int
+    inputs: int
+    outputs: int
+
+
+@dataclass
+class Convolution:
+    positions: int
+    weights: int
+
+
+@dataclass
+class Attention:
+    query_heads: int
+    key_width: int
+    value_width: int
+    #: Queries and keys of each sequence.
+    lengths: Lengths
+    #: Keys seen before and after the diagonal; None is all of them.
+    before: int | None = None
+    after: int | None = None
+    ends_at_last_key: bool = False
+    #: Pairs that an explicit mask keeps, over the batch and the heads.
+    masked_pairs: int | None = None
+
+
+#: An integer is the FLOPs from a user's own formula.
+Shape: TypeAlias = Product | Convolution | Attention | int

@@ -1,0 +1,81 @@
+//! What the Python package calls. Python observes shapes and times; every formula stays here.
+
+mod ledger;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use flopgate_harness::{Latent, RawOutput, Sound};
+use flopgate_schemas::layer_map::{LayerMap, ValidRows};
+use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+/// Runs one command line and returns its exit code.
+#[pyfunction]
+fn main(python: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    python.detach(|| flopgate::main(arguments))
+}
+
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&value| f32::from_ne_bytes(value)).collect()
+}
+
+/// Writes frames, sound (samples, channels, rate) and latents in the layout of a capture.
+#[pyfunction]
+fn save_output(
+    folder: PathBuf,
+    rgb: &[u8],
+    size: [usize; 2],
+    sound: Option<(PyBackedBytes, u16, u32)>,
+    latents: Vec<(String, Vec<usize>, PyBackedBytes)>,
+) -> PyResult<()> {
+    let output = RawOutput {
+        rgb: rgb.to_vec(),
+        size,
+        sound: sound.map(|(samples, channels, rate)| Sound { samples: floats(&samples), channels, rate }),
+        latents: latents
+            .into_iter()
+            .map(|(name, shape, values)| Latent { name, shape, values: floats(&values) })
+            .collect(),
+    };
+    output.save(&folder).map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// A layer map; without a name, one that changes nothing.
+#[pyclass(name = "LayerMap", frozen)]
+struct Map(LayerMap);
+
+#[pymethods]
+impl Map {
+    #[new]
+    fn new(name: Option<&str>) -> PyResult<Self> {
+        let map =
+            name.map(LayerMap::load).transpose().map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self(map.unwrap_or_default()))
+    }
+
+    fn translate(&self, name: &str) -> String {
+        self.0.translate(name)
+    }
+
+    fn is_replicated(&self, layer: &str) -> bool {
+        self.0.is_replicated(layer)
+    }
+
+    /// 0 if only the target video rows of the layer are read, 1 if only the audio rows.
+    fn target(&self, layer: &str) -> Option<usize> {
+        self.0.valid_rows(layer).map(|rows| usize::from(rows == ValidRows::Audio))
+    }
+}
+
+/// The native half of flopgate.
+#[pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    use super::ledger::PyLedger;
+    #[pymodule_export]
+    use super::{Map, main, save_output};
+}

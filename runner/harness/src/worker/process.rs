@@ -1,0 +1,239 @@
+//! A worker's processes and its two pipes. Whatever goes wrong, none of the processes survives.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use flopgate_schemas::json::{self, MAX_TEXT_BYTES};
+use flopgate_schemas::worker::{Message, REPLIES_VARIABLE, REQUESTS_VARIABLE, Reply};
+use flopgate_schemas::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tempfile::TempDir;
+
+use crate::telemetry::host::family;
+
+/// How long a worker may take to end by itself, and then after SIGTERM.
+const GRACE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(3)];
+const LOG_LINES_SHOWN: usize = 6;
+
+/// Ctrl-C does not reach a worker, which has a process group of its own, so it is caught and passed on.
+struct Signals {
+    caught: Arc<AtomicBool>,
+    /// While no worker lives, a signal ends flopgate as usual.
+    no_workers: Arc<AtomicBool>,
+    workers: AtomicUsize,
+}
+
+static SIGNALS: OnceLock<Signals> = OnceLock::new();
+
+fn signals() -> &'static Signals {
+    SIGNALS.get_or_init(|| {
+        let signals =
+            Signals { caught: Arc::default(), no_workers: Arc::new(true.into()), workers: 0.into() };
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register_conditional_default(signal, signals.no_workers.clone())
+                .and_then(|_| signal_hook::flag::register(signal, signals.caught.clone()))
+                .expect("these signals can be caught");
+        }
+        signals
+    })
+}
+
+/// Whether Ctrl-C or SIGTERM came while a worker lived.
+pub fn was_interrupted() -> bool {
+    SIGNALS.get().is_some_and(|signals| signals.caught.load(Ordering::Relaxed))
+}
+
+pub struct Process {
+    child: Child,
+    requests: Option<File>,
+    replies: File,
+    unread: Vec<u8>,
+    /// Launchers such as torchrun put their children in sessions of their own.
+    descendants: Vec<u32>,
+    timeout: Duration,
+    log: PathBuf,
+    is_healthy: bool,
+    pub scratch: TempDir,
+}
+
+/// Holding both ends means that opening never blocks, whether or not the worker ever opens its own.
+fn pipe(path: &Path) -> io::Result<File> {
+    rustix::fs::mkfifoat(rustix::fs::CWD, path, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR)?;
+    OpenOptions::new()
+        .read(true)
+        .write(true)
+        .custom_flags(rustix::fs::OFlags::NONBLOCK.bits() as i32)
+        .open(path)
+}
+
+impl Process {
+    /// Starts `command` with its output going to the new file `log`.
+    pub fn spawn(mut command: Command, log: &Path, timeout: Duration) -> Result<Self> {
+        let program = PathBuf::from(command.get_program());
+        let mut start = || {
+            let scratch = TempDir::with_prefix("flopgate-")?;
+            let [requests, replies] = ["requests", "replies"].map(|name| scratch.path().join(name));
+            command
+                .env(REQUESTS_VARIABLE, &requests)
+                .env(REPLIES_VARIABLE, &replies)
+                .env("PYTHONUNBUFFERED", "1");
+            let (requests, replies, output) =
+                (Some(pipe(&requests)?), pipe(&replies)?, File::create_new(log)?);
+            command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).process_group(0);
+            die_with_parent(&mut command);
+            let (child, log) = (command.spawn()?, log.to_owned());
+            signals().workers.fetch_add(1, Ordering::Relaxed);
+            signals().no_workers.store(false, Ordering::Relaxed);
+            Ok(Self {
+                child,
+                requests,
+                replies,
+                unread: Vec::new(),
+                descendants: Vec::new(),
+                timeout,
+                log,
+                is_healthy: true,
+                scratch,
+            })
+        };
+        start().map_err(|error: io::Error| Error::at(&program, format!("cannot be started: {error}")))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Gives up on the worker, with the end of its log.
+    pub fn failure(&mut self, cause: impl std::fmt::Display) -> Error {
+        self.is_healthy = false;
+        let log = json::read_bytes(&self.log).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]);
+        let lines: Vec<_> = log.lines().collect();
+        let tail = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n");
+        Error::usage(format!("the engine {cause}; its output is in {}\n{tail}", self.log.display()))
+    }
+
+    /// Waits a moment for a pipe. Fails if the worker has ended, the time is up or the user has had enough.
+    fn wait(&mut self, direction: PollFlags, since: Instant) -> Result<()> {
+        // The exit is looked at first, so that a last reply is never missed.
+        let ended = self.child.try_wait().ok().flatten();
+        let pipe = self.requests.as_ref().filter(|_| direction == PollFlags::OUT).unwrap_or(&self.replies);
+        let is_ready =
+            poll(&mut [PollFd::new(pipe, direction)], Some(&Timespec { tv_sec: 0, tv_nsec: 100_000_000 }))
+                == Ok(1);
+        match ended {
+            _ if was_interrupted() => Err(self.failure("was interrupted")),
+            _ if since.elapsed() > self.timeout => {
+                Err(self
+                    .failure(format!("did not answer within {:?}; --timeout sets the limit", self.timeout)))
+            }
+            Some(status) if !is_ready => Err(self.failure(format!("ended without an answer ({status})"))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn send(&mut self, message: &Message<'_>) -> Result<()> {
+        let line = serde_json::to_string(message).map_err(Error::usage)? + "\n";
+        let (mut rest, since) = (line.as_bytes(), Instant::now());
+        while !rest.is_empty() {
+            match self.requests.as_ref().expect("only dropping closes it").write(rest) {
+                Ok(count) => rest = &rest[count..],
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.wait(PollFlags::OUT, since)?,
+                Err(error) => return Err(self.failure(format!("cannot be written to: {error}"))),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next reply, and when its first byte came.
+    pub fn receive(&mut self, since: Instant) -> Result<(Reply, Instant)> {
+        let (mut searched, mut arrived) = (0, Instant::now());
+        let end = loop {
+            if let Some(at) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
+                break searched + at;
+            }
+            searched = self.unread.len();
+            if searched as u64 > MAX_TEXT_BYTES {
+                return Err(
+                    self.failure(format!("sent a line beyond the limit of {} MiB", MAX_TEXT_BYTES >> 20))
+                );
+            }
+            self.wait(PollFlags::IN, since)?;
+            arrived = if searched == 0 { Instant::now() } else { arrived };
+            // This stops, with an error, when the pipe is empty; what was read is kept.
+            let _ = (&self.replies).take(1 << 20).read_to_end(&mut self.unread);
+        };
+        let line: Vec<_> = self.unread.drain(..=end).collect();
+        match json::parse(&line, "") {
+            Ok(Reply::Error(message)) => Err(self.failure(format!("failed: {message}"))),
+            Ok(reply) => Ok((reply, arrived)),
+            Err(finding) => Err(self.failure(format!("sent a bad reply: {finding}"))),
+        }
+    }
+
+    /// Notes the processes that exist now, so that they can be ended even if their parent dies first.
+    pub fn note_descendants(&mut self) {
+        self.descendants = family(self.id());
+    }
+
+    fn ends_within(&mut self, limit: Duration) -> bool {
+        let since = Instant::now();
+        while matches!(self.child.try_wait(), Ok(None)) {
+            if since.elapsed() > limit {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        true
+    }
+
+    /// Whether `pid` is still one of this worker's, and not a later process with the same number.
+    fn owns(&self, pid: u32) -> bool {
+        let mark = self.scratch.path().as_os_str().as_encoded_bytes();
+        let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        environment.windows(mark.len()).any(|window| window == mark)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let group = Pid::from_child(&self.child);
+        self.descendants.extend(family(self.id()));
+        self.requests = None;
+        // Signalling fails only for processes that have already ended.
+        if !(self.is_healthy && self.ends_within(GRACE[0])) {
+            let _ = kill_process_group(group, Signal::TERM);
+            self.ends_within(GRACE[1]);
+        }
+        let _ = kill_process_group(group, Signal::KILL);
+        for pid in self
+            .descendants
+            .iter()
+            .filter(|&&pid| self.owns(pid))
+            .filter_map(|&pid| Pid::from_raw(pid as i32))
+        {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        let _ = self.child.wait();
+        signals().no_workers.store(signals().workers.fetch_sub(1, Ordering::Relaxed) == 1, Ordering::Relaxed);
+    }
+}
+
+/// If flopgate is killed outright, its worker must not keep the cards.
+#[allow(unsafe_code)]
+fn die_with_parent(command: &mut Command) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?));
+    }
+}

@@ -1,0 +1,84 @@
+//! Compiling the kernels for the card at hand, and launching those that take one row a block.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaModule, DeviceRepr, LaunchConfig};
+use cudarc::nvrtc::{Ptx, result as nvrtc, sys};
+use flopgate_schemas::{Error, Result};
+
+use super::Cuda;
+use super::libraries::During;
+use crate::device::{self, Matrix};
+
+pub const ROWS: &str = include_str!("kernels/rows.cu");
+
+/// Compiles to machine code, which, unlike PTX, also loads on a driver that is older than NVRTC.
+pub fn compile(context: &Arc<CudaContext>, source: &str, architecture: &str) -> Result<Arc<CudaModule>> {
+    let source = CString::new(source).expect("the sources hold no NUL");
+    let program = nvrtc::create_program(&source, None).during("read a kernel")?;
+    let options =
+        [format!("--gpu-architecture={architecture}"), "--std=c++17".into(), "-default-device".into()];
+    // SAFETY: `program` and its source live until it is destroyed, and the buffer has the size asked for.
+    let code = unsafe {
+        let code = nvrtc::compile_program(program, &options).and_then(|()| {
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &raw mut size).result()?;
+            let mut code = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
+        });
+        let log: Vec<u8> = bytemuck::cast_vec(nvrtc::get_program_log(program).unwrap_or_default());
+        nvrtc::destroy_program(program).during("free a kernel's source")?;
+        // CUDA 13 dropped the V100, for one.
+        code.map_err(|_| {
+            Error::usage(format!(
+                "this NVRTC cannot compile for {architecture}: {}",
+                String::from_utf8_lossy(&log)
+            ))
+        })?
+    };
+    context.load_module(Ptx::from_binary(code)).during("load the kernels")
+}
+
+/// The same layout as `Pick` in rows.cu. The default picks nothing.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Pick {
+    table: u64,
+    codes: u64,
+    time_stride: usize,
+    tag_stride: usize,
+}
+
+// SAFETY: plain data.
+unsafe impl DeviceRepr for Pick {}
+
+impl From<&device::Pick<'_, Cuda>> for Pick {
+    fn from(pick: &device::Pick<'_, Cuda>) -> Self {
+        let table = pick.table.view.at([0, pick.offset]).address;
+        Self {
+            table,
+            codes: pick.codes.view.address,
+            time_stride: pick.table.shape()[1],
+            tag_stride: pick.tag_stride,
+        }
+    }
+}
+
+/// One block for each of `rows`, with a thread for each of `pieces` up to `most`.
+pub fn by_rows(rows: usize, pieces: usize, most: usize) -> LaunchConfig {
+    let threads = pieces.next_multiple_of(32).clamp(32, most);
+    LaunchConfig { grid_dim: (rows as u32, 1, 1), block_dim: (threads as u32, 1, 1), shared_mem_bytes: 0 }
+}
+
+/// Queues the kernel of rows.cu with this name.
+macro_rules! launch {
+    ($device:expr, $name:expr, $config:expr, $($argument:expr),*) => {{
+        use cudarc::driver::PushKernelArg;
+        let (name, config): (&str, cudarc::driver::LaunchConfig) = ($name, $config);
+        let function = $device.kernels.load_function(name).during(name)?;
+        // SAFETY: each call lists the arguments of its kernel, with views that cover what the kernel touches.
+        unsafe { $device.stream.launch_builder(&function)$(.arg(&$argument))*.launch(config) }.map(drop).during(name)
+    }};
+}
+pub(super) use launch;

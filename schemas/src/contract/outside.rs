@@ -1,0 +1,71 @@
+//! How to reach an engine that is not the built-in one, and which cards it may use.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::settings::{assignment, finite};
+
+/// A dialect of the `/v1/videos` API.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Api {
+    /// A form to /v1/videos/sync, which blocks; recent FastVideo has it too
+    VllmOmni,
+    /// A form to /v1/videos, then polling
+    VllmOmniPoll,
+    /// JSON to /v1/videos, then polling
+    Sglang,
+}
+
+/// The settings of `run` for workers, servers and cards.
+#[derive(Debug, Clone, Default, Args, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Outside {
+    /// A resident worker that speaks flopgate's JSON lines
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+    /// The base URL of a /v1/videos server. A token is read from FLOPGATE_API_KEY
+    #[arg(long)]
+    pub url: Option<String>,
+    /// The server's dialect [default: vllm-omni]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub api: Option<Api>,
+    /// A setting that only the worker or the server understands
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    #[serde(with = "table")]
+    #[schemars(with = "Map<String, Value>")]
+    pub option: Vec<(String, Value)>,
+    /// A keyframe for a worker or a server: the first, then the last
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    /// The longest wait for a start or an answer [default: 3600]
+    #[arg(long, value_parser = finite, value_name = "SECONDS")]
+    pub timeout: Option<f64>,
+    /// The cards to lease and watch, as NVML numbers them [default: the first free group]
+    #[arg(long, value_delimiter = ',', value_name = "INDICES")]
+    pub gpus: Vec<u32>,
+    /// Take no lease, as when the server already holds it
+    #[arg(long)]
+    pub no_lease: bool,
+    /// Output of sha256sum; its checkpoints are verified and recorded
+    #[arg(long, value_name = "FILE")]
+    pub lock: Option<PathBuf>,
+}
+
+/// Pairs on the command line are a table in a file.
+mod table {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use serde_json::{Map, Value};
+
+    pub fn serialize<S: Serializer>(pairs: &[(String, Value)], writer: S) -> Result<S::Ok, S::Error> {
+        writer.collect_map(pairs.iter().map(|(key, value)| (key, value)))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(reader: D) -> Result<Vec<(String, Value)>, D::Error> {
+        Ok(Map::deserialize(reader)?.into_iter().collect())
+    }
+}
