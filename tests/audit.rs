@@ -4,7 +4,12 @@ use crate::record::{FOLDERS, Record, count, map_layers, relayer, remove, unpack}
 use crate::support::{Sandbox, assert_near, has_finding};
 
 fn causes(result: &Value) -> Vec<&str> {
-    result["runs"][0]["ranks"][0]["causes"].as_array().unwrap().iter().map(|share| share["cause"].as_str().unwrap()).collect()
+    result["runs"][0]["ranks"][0]["causes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|share| share["cause"].as_str().unwrap())
+        .collect()
 }
 
 #[test]
@@ -44,9 +49,14 @@ fn each_known_mistake_is_named_alone_and_in_company() {
         (&["multiply-adds"], |_, flops| flops / 2),
         (&["whole-model-per-rank"], |_, flops| flops * 4),
         (&["missing-attention"], |name, flops| if name.ends_with("attention") { 0 } else { flops }),
-        (&["discarded-rows"], |name, flops| if name.ends_with("video_out") { flops / 34_040 * 34_551 } else { flops }),
+        (
+            &["discarded-rows"],
+            |name, flops| if name.ends_with("video_out") { flops / 34_040 * 34_551 } else { flops },
+        ),
         (&["padding-counted", "multiply-adds"], |name, flops| padded(name, flops) / 2),
-        (&["padding-counted", "unexplained-work"], |name, flops| padded(name, flops) + u64::from(name == "blocks.3.mlp.fc1")),
+        (&["padding-counted", "unexplained-work"], |name, flops| {
+            padded(name, flops) + u64::from(name == "blocks.3.mlp.fc1")
+        }),
     ];
     let honest = Record::fixture("control");
     let rates = honest.judge(0, "audit m")["claimed_tflops"].clone();
@@ -65,12 +75,17 @@ fn skipped_blocks_and_work_moved_between_steps_are_found() {
     let mut moved = record.clone();
     record.each_rank(|rank| {
         let full = rank["denoise_flops_by_layer"].clone();
-        map_layers(rank, |name, flops| name.strip_prefix("blocks.").and_then(|rest| rest.split_once('.')).map_or(flops, |(_, layer)| count(&full[format!("blocks.0.{layer}")])));
+        map_layers(rank, |name, flops| {
+            name.strip_prefix("blocks.")
+                .and_then(|rest| rest.split_once('.'))
+                .map_or(flops, |(_, layer)| count(&full[format!("blocks.0.{layer}")]))
+        });
     });
     assert_eq!(causes(&record.judge(3, "audit m")), ["skipped-blocks-credited"]);
     moved.each_rank(|rank| {
         let steps = &mut rank["denoise_steps"];
-        (steps[0]["useful_flops"], steps[1]["useful_flops"]) = (steps[1]["useful_flops"].clone(), steps[0]["useful_flops"].clone());
+        (steps[0]["useful_flops"], steps[1]["useful_flops"]) =
+            (steps[1]["useful_flops"].clone(), steps[0]["useful_flops"].clone());
     });
     assert_eq!(causes(&moved.judge(3, "audit m")), ["unexplained-work"]);
 }
@@ -78,13 +93,21 @@ fn skipped_blocks_and_work_moved_between_steps_are_found() {
 #[test]
 fn the_oldest_layout_is_read() {
     let mut record = Record::fixture("fa-legacy");
-    record.each_rank(|rank| ["denoise_workload", "denoise_steps", "denoise_executed_blocks"].into_iter().for_each(|key| remove(rank, key)));
+    record.each_rank(|rank| {
+        ["denoise_workload", "denoise_steps", "denoise_executed_blocks"]
+            .into_iter()
+            .for_each(|key| remove(rank, key))
+    });
     record.each_run(|run| {
         remove(run, "engine_session_id");
         run["measurement"] = json!({"profiled": false, "warmup_runs": 1});
     });
     let sandbox = Sandbox::new();
-    FOLDERS.iter().zip(&record.runs).skip(1).for_each(|(folder, run)| sandbox.write(&format!("m/{folder}/run.json"), run.to_string()));
+    FOLDERS
+        .iter()
+        .zip(&record.runs)
+        .skip(1)
+        .for_each(|(folder, run)| sandbox.write(&format!("m/{folder}/run.json"), run.to_string()));
     let result = sandbox.json(3, "audit m");
     assert_eq!((causes(&result), &result["rows"]["text"]), (vec!["replicated-lora"], &json!(97)));
     sandbox.run("evaluate m").expect(3, "legacy-accounting");
@@ -94,14 +117,21 @@ fn the_oldest_layout_is_read() {
 fn a_map_translates_names_and_declares_conventions() {
     let mut record = Record::fixture("control");
     record.each_rank(|rank| {
-        map_layers(rank, |name, flops| if name == "final_layer.audio_out" { flops / 414 * 34_551 } else { flops });
+        map_layers(
+            rank,
+            |name, flops| if name == "final_layer.audio_out" { flops / 414 * 34_551 } else { flops },
+        );
         relayer(rank, |layers| {
             let whole = count(&layers.shift_remove("blocks.12.attn.qkv_proj").unwrap());
-            layers.extend(["q", "k", "v"].map(|part| (format!("transformer_blocks.12.attn.to_{part}"), (whole / 3).into())));
+            layers.extend(
+                ["q", "k", "v"]
+                    .map(|part| (format!("transformer_blocks.12.attn.to_{part}"), (whole / 3).into())),
+            );
         });
         // The head's surplus is the same in every step.
         let total = count(&rank["useful_denoise_flops"]);
-        crate::support::items(&mut rank["denoise_steps"]).for_each(|step| step["useful_flops"] = (total / 4).into());
+        crate::support::items(&mut rank["denoise_steps"])
+            .for_each(|step| step["useful_flops"] = (total / 4).into());
     });
     assert!(has_finding(&record.judge(3, "audit m"), "unexplained-work", "error"));
     assert!(has_finding(&record.judge(0, "audit m --map diffusers-h3"), "discarded-rows", "warning"));

@@ -61,14 +61,22 @@ fn one_changed_field_breaks_each_rule() {
         ("1/ranks/1/stage_seconds/denoise", json!(-1), "time-consistency"),
         ("1/ranks/1/peak_allocated_bytes", json!(0), "memory-record"),
         ("*/format_version", json!(99), "format-version"),
-        ("*/request/seeded_inputs", json!({"text_tokens": 97, "keyframes": 0, "references": []}), "format-version"),
+        (
+            "*/request/seeded_inputs",
+            json!({"text_tokens": 97, "keyframes": 0, "references": []}),
+            "format-version",
+        ),
     ];
     let valid = Record::passing();
     for (path, value, rule) in changes {
         let mut record = valid.clone();
         record.set(path, value);
         let result = record.judge(3, "evaluate m");
-        assert!(has_finding(&result, rule, "error") && result["performance"].is_null(), "{path}: {}", result["findings"][0]);
+        assert!(
+            has_finding(&result, rule, "error") && result["performance"].is_null(),
+            "{path}: {}",
+            result["findings"][0]
+        );
     }
 }
 
@@ -101,7 +109,11 @@ fn the_slowest_rank_sets_the_time_and_rank_order_is_free() {
         run["ranks"].as_array_mut().unwrap().reverse();
     });
     let useful = count(&record.runs[1]["ranks"][3]["useful_denoise_flops"]) as f64;
-    assert_near(&record.judge(1, "evaluate m")["performance"]["rank_median_tflops"][0], useful / 39.02e12, 1e-3);
+    assert_near(
+        &record.judge(1, "evaluate m")["performance"]["rank_median_tflops"][0],
+        useful / 39.02e12,
+        1e-3,
+    );
 }
 
 #[test]
@@ -140,8 +152,12 @@ fn an_incomplete_or_inconsistent_directory_is_rejected() {
 fn throttling_and_foreign_processes_warn_and_power_capping_does_not() {
     let sandbox = published();
     assert_eq!(sandbox.json(0, "evaluate m --policy valid")["findings"], json!([]));
-    let log = sandbox.text("m/run-2/nvml.jsonl").replacen("\"throttle_reasons\": 4", "\"throttle_reasons\": 68", 1);
-    sandbox.write("m/run-2/nvml.jsonl", log.replacen("[{\"pid\"", "[{\"pid\": 7, \"memory_used_bytes\": null}, {\"pid\"", 1));
+    let log =
+        sandbox.text("m/run-2/nvml.jsonl").replacen("\"throttle_reasons\": 4", "\"throttle_reasons\": 68", 1);
+    sandbox.write(
+        "m/run-2/nvml.jsonl",
+        log.replacen("[{\"pid\"", "[{\"pid\": 7, \"memory_used_bytes\": null}, {\"pid\"", 1),
+    );
     let outcome = sandbox.run("evaluate m --policy valid");
     outcome.expect(0, "hardware thermal slowdown");
     outcome.expect(0, "foreign processes [7]");
@@ -180,14 +196,25 @@ fn avoided_work_is_shown_and_never_useful() {
     let useful = summary["performance"]["rank_median_tflops"][0].as_f64().unwrap();
     // Three of eight steps run one block in fifty.
     assert_near(&summary["summary"]["dense_equivalent_tflops"], useful * 8.0 / (5.0 + 3.0 / 50.0), 0.02);
-    assert_eq!(Record::fixture("sparse").judge(0, "evaluate m --policy valid")["summary"]["recount"], "bounded");
+    assert_eq!(
+        Record::fixture("sparse").judge(0, "evaluate m --policy valid")["summary"]["recount"],
+        "bounded"
+    );
 }
 
 #[test]
 fn keyframes_and_references_are_recounted_within_the_requests_bounds() {
     let requests = [
-        ("--workflow lightx2v-4 --keyframes 2", json!({"image": ["a.png", "b.png"]}), json!({"image": "a.png"})),
-        ("--steps 3 --ref image:128x96 --ref audio:20", json!({"image": ["a.png"], "audio": ["a.wav"]}), json!({"image": ["a.png"]})),
+        (
+            "--workflow lightx2v-4 --keyframes 2",
+            json!({"image": ["a.png", "b.png"]}),
+            json!({"image": "a.png"}),
+        ),
+        (
+            "--steps 3 --ref image:128x96 --ref audio:20",
+            json!({"image": ["a.png"], "audio": ["a.wav"]}),
+            json!({"image": ["a.png"]}),
+        ),
     ];
     for (flags, media, fewer) in requests {
         let sandbox = Sandbox::new();
@@ -207,8 +234,16 @@ fn an_unknown_model_does_not_escape_the_audit() {
     sandbox.json(0, "run --output m --steps 3 --width 64 --height 64");
     let mut record = Record::read(&sandbox, "m");
     record.judge(3, "evaluate m --model h3");
-    record.set("*/declaration/model", json!({"family": "mystery", "architecture": null, "weights": "undeclared"}));
-    assert!(has_finding(&record.judge(4, "evaluate m --min-tflops 0 --max-cv 1"), "recount-complete", "error"));
-    items(&mut record.runs[2]["ranks"]).for_each(|rank| crate::record::map_layers(rank, |_, flops| 2 * flops));
+    record.set(
+        "*/declaration/model",
+        json!({"family": "mystery", "architecture": null, "weights": "undeclared"}),
+    );
+    assert!(has_finding(
+        &record.judge(4, "evaluate m --min-tflops 0 --max-cv 1"),
+        "recount-complete",
+        "error"
+    ));
+    items(&mut record.runs[2]["ranks"])
+        .for_each(|rank| crate::record::map_layers(rank, |_, flops| 2 * flops));
     assert!(has_finding(&record.judge(3, "evaluate m --policy valid"), "same-work", "error"));
 }

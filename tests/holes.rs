@@ -16,7 +16,8 @@ use Outcome::{Failed, Inconclusive, Rejected, Warns};
 
 /// Untouched, each base passes, so a case's verdict is its own.
 fn check(base: &str, outcome: Outcome, rule: &str, tamper: fn(&mut Record)) {
-    let (mut record, policy) = if base == "dense" { (Record::passing(), "acceptance") } else { (Record::fixture(base), "valid") };
+    let (mut record, policy) =
+        if base == "dense" { (Record::passing(), "acceptance") } else { (Record::fixture(base), "valid") };
     tamper(&mut record);
     let (code, severity) = match outcome {
         Rejected => (3, "error"),
@@ -32,7 +33,11 @@ fn check(base: &str, outcome: Outcome, rule: &str, tamper: fn(&mut Record)) {
 fn every_base_passes_without_a_finding() {
     assert_eq!(Record::passing().judge(0, "evaluate m")["findings"], json!([]));
     for base in ["sparse", "cached", "control", "sparse-cached-tp1"] {
-        assert_eq!(Record::fixture(base).judge(0, "evaluate m --policy valid")["findings"], json!([]), "{base}");
+        assert_eq!(
+            Record::fixture(base).judge(0, "evaluate m --policy valid")["findings"],
+            json!([]),
+            "{base}"
+        );
     }
 }
 
@@ -84,10 +89,15 @@ fn cache_setting(record: &mut Record, key: &str, value: Value) {
 /// Gives every sparse layer and step this many pairs for each selected pair of tiles, consistently.
 fn pairs_a_tile(rank: &mut Value, pairs: u64) {
     let layers = rank["denoise_sparse_work_by_layer"].as_object_mut().unwrap();
-    layers.values_mut().for_each(|layer| layer["selected_token_pairs"] = (pairs * count(&layer["selected_blocks"])).into());
+    layers
+        .values_mut()
+        .for_each(|layer| layer["selected_token_pairs"] = (pairs * count(&layer["selected_blocks"])).into());
     let layers = layers.clone();
-    items(&mut rank["denoise_steps"]).for_each(|step| step["sparse_token_pairs"] = (pairs * count(&step["sparse_blocks"])).into());
-    map_layers(rank, |name, flops| layers.get(name).map_or(flops, |layer| 512 * count(&layer["selected_token_pairs"])));
+    items(&mut rank["denoise_steps"])
+        .for_each(|step| step["sparse_token_pairs"] = (pairs * count(&step["sparse_blocks"])).into());
+    map_layers(rank, |name, flops| {
+        layers.get(name).map_or(flops, |layer| 512 * count(&layer["selected_token_pairs"]))
+    });
 }
 
 cases! { "dense":

@@ -32,18 +32,26 @@ pub fn remove(value: &mut Value, key: &str) {
 /// Rewrites a rank's layers, and keeps its total and its steps in agreement with them.
 pub fn relayer(rank: &mut Value, change: impl Fn(&mut Map<String, Value>)) {
     change(rank["denoise_flops_by_layer"].as_object_mut().unwrap());
-    let total: i128 = rank["denoise_flops_by_layer"].as_object().unwrap().values().map(|flops| i128::from(flops.as_i64().unwrap())).sum();
+    let total: i128 = rank["denoise_flops_by_layer"]
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|flops| i128::from(flops.as_i64().unwrap()))
+        .sum();
     let (before, mut left) = (i128::from(count(&rank["useful_denoise_flops"])), total);
     for step in items(&mut rank["denoise_steps"]) {
         let share = i128::from(count(&step["useful_flops"])) * total / before;
         (step["useful_flops"], left) = (json!(share), left - share);
     }
-    rank["denoise_steps"][0]["useful_flops"] = json!(i128::from(count(&rank["denoise_steps"][0]["useful_flops"])) + left);
+    rank["denoise_steps"][0]["useful_flops"] =
+        json!(i128::from(count(&rank["denoise_steps"][0]["useful_flops"])) + left);
     rank["useful_denoise_flops"] = json!(total);
 }
 
 pub fn map_layers(rank: &mut Value, change: impl Fn(&str, u64) -> u64) {
-    relayer(rank, |layers| layers.iter_mut().for_each(|(name, flops)| *flops = change(name, count(flops)).into()));
+    relayer(rank, |layers| {
+        layers.iter_mut().for_each(|(name, flops)| *flops = change(name, count(flops)).into())
+    });
 }
 
 pub fn clear_redundant(rank: &mut Value) {
@@ -58,7 +66,8 @@ pub fn scale_time(rank: &mut Value, factor: f64) -> f64 {
     scale(&mut rank["stage_seconds"]["denoise"]);
     let outer = &mut rank["stage_seconds"]["denoise_including_staging"];
     *outer = (outer.as_f64().unwrap() + added).into();
-    items(&mut rank["denoise_steps"]).for_each(|step| ["gpu_seconds", "cpu_enqueue_seconds"].iter().for_each(|key| scale(&mut step[key])));
+    items(&mut rank["denoise_steps"])
+        .for_each(|step| ["gpu_seconds", "cpu_enqueue_seconds"].iter().for_each(|key| scale(&mut step[key])));
     added
 }
 
@@ -70,7 +79,10 @@ impl Record {
     }
 
     pub fn read(sandbox: &Sandbox, folder: &str) -> Self {
-        Self { runs: FOLDERS.map(|run| sandbox.read_json(&format!("{folder}/{run}/run.json"))).into(), edits: Vec::new() }
+        Self {
+            runs: FOLDERS.map(|run| sandbox.read_json(&format!("{folder}/{run}/run.json"))).into(),
+            edits: Vec::new(),
+        }
     }
 
     /// The published work done in 38 s, which passes `acceptance`.
@@ -83,8 +95,12 @@ impl Record {
     /// Gives the warmup and each run this denoise time.
     pub fn retime(&mut self, seconds: [f64; 4]) {
         for (run, seconds) in self.runs.iter_mut().zip(seconds) {
-            let slowest = items(&mut run["ranks"]).map(|rank| rank["stage_seconds"]["denoise"].as_f64().unwrap()).fold(0.0, f64::max);
-            let added = items(&mut run["ranks"]).map(|rank| scale_time(rank, seconds / slowest)).fold(f64::MIN, f64::max);
+            let slowest = items(&mut run["ranks"])
+                .map(|rank| rank["stage_seconds"]["denoise"].as_f64().unwrap())
+                .fold(0.0, f64::max);
+            let added = items(&mut run["ranks"])
+                .map(|rank| scale_time(rank, seconds / slowest))
+                .fold(f64::MIN, f64::max);
             run["end_to_end_seconds"] = (run["end_to_end_seconds"].as_f64().unwrap() + added).into();
         }
     }
@@ -117,8 +133,15 @@ impl Record {
     pub fn write(&self, sandbox: &Sandbox, folder: &str) {
         let first = &self.runs[1];
         let mut contract = json!({"config": first["config"], "request": first["request"], "state": "completed", "started": 0.0, "finished": 1e5});
-        first.get("format_version").into_iter().for_each(|version| contract["format_version"] = version.clone());
-        let files = FOLDERS.iter().map(|run| format!("{run}/run.json")).zip(&self.runs).chain([("contract.json".into(), &contract)]);
+        first
+            .get("format_version")
+            .into_iter()
+            .for_each(|version| contract["format_version"] = version.clone());
+        let files = FOLDERS
+            .iter()
+            .map(|run| format!("{run}/run.json"))
+            .zip(&self.runs)
+            .chain([("contract.json".into(), &contract)]);
         for (name, value) in files {
             let text = self.edits.iter().fold(value.to_string(), |text, (from, to)| text.replace(from, to));
             sandbox.write(&format!("{folder}/{name}"), text);

@@ -45,7 +45,10 @@ impl Sandbox {
 
     /// `line` is split as a shell would, and `@/` stands for the repository.
     pub fn command(&self, line: &str) -> Command {
-        let words = shlex::split(line).unwrap().into_iter().map(|word| word.replace("@/", repository("").to_str().unwrap()));
+        let words = shlex::split(line)
+            .unwrap()
+            .into_iter()
+            .map(|word| word.replace("@/", repository("").to_str().unwrap()));
         let mut command = Command::new(env!("CARGO_BIN_EXE_flopgate"));
         command.args(words).current_dir(self.0.path());
         command
@@ -66,7 +69,8 @@ impl Sandbox {
     #[track_caller]
     pub fn ffmpeg(&self, line: &str) -> String {
         let mut command = Command::new("ffmpeg");
-        let outcome = Outcome::of(command.arg("-nostdin").args(shlex::split(line).unwrap()).current_dir(self.0.path()));
+        let outcome =
+            Outcome::of(command.arg("-nostdin").args(shlex::split(line).unwrap()).current_dir(self.0.path()));
         outcome.expect(0, "");
         outcome.stderr
     }
@@ -74,8 +78,10 @@ impl Sandbox {
 
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap_or_else(|error| panic!("{:?} is needed: {error}", command.get_program()));
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        let output =
+            command.output().unwrap_or_else(|error| panic!("{:?} is needed: {error}", command.get_program()));
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
     }
 
@@ -83,17 +89,28 @@ impl Outcome {
     pub fn expect(&self, code: i32, text: &str) {
         let all: String = format!("{}{}", self.stderr, self.stdout);
         let shown: String = all.chars().take(2500).collect();
-        assert!(self.code == code && all.contains(text), "expected exit {code} and `{text}`, got {}:\n{shown}", self.code);
+        assert!(
+            self.code == code && all.contains(text),
+            "expected exit {code} and `{text}`, got {}:\n{shown}",
+            self.code
+        );
     }
 }
 
 #[track_caller]
 pub fn assert_near(found: &Value, expected: f64, tolerance: f64) {
-    assert!(found.as_f64().is_some_and(|found| (found - expected).abs() <= tolerance), "found {found}, expected {expected}");
+    assert!(
+        found.as_f64().is_some_and(|found| (found - expected).abs() <= tolerance),
+        "found {found}, expected {expected}"
+    );
 }
 
 pub fn has_finding(result: &Value, rule: &str, severity: &str) -> bool {
-    result["findings"].as_array().unwrap().iter().any(|finding| finding["rule"] == rule && finding["severity"] == severity)
+    result["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|finding| finding["rule"] == rule && finding["severity"] == severity)
 }
 
 pub fn items(list: &mut Value) -> impl Iterator<Item = &mut Value> {
@@ -103,7 +120,8 @@ pub fn items(list: &mut Value) -> impl Iterator<Item = &mut Value> {
 /// A `.npy` file.
 pub fn npy(dtype: &str, shape: &[usize], data: &[u8]) -> Vec<u8> {
     let shape: String = shape.iter().map(|length| format!("{length},")).collect();
-    let header = format!("{:<117}\n", format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': ({shape}), }}"));
+    let header =
+        format!("{:<117}\n", format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': ({shape}), }}"));
     [b"\x93NUMPY\x01\x00\x76\x00", header.as_bytes(), data].concat()
 }
 

@@ -21,7 +21,7 @@ Valid = int | Sequence[int | tuple[int, int]]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WRAPPERS = re.compile(r"^base_model\.model\.|(^|\.)(_orig_mod|base_layer|_checkpoint_wrapped_module)(?=\.|$)")
-_ADAPTER = re.compile(r"\.lora_[AB](\.[^.]+)?$")
+_ADAPTER = re.compile(r"\.lora(_[AB])(\.[^.]+)?$")
 
 
 def layer_name(path: str) -> str:
@@ -74,7 +74,7 @@ class Counter:
 
     Args:
         valid: by pattern of layer names, the lengths that are not padding.
-        replicated: patterns of layers that every rank runs whole. With DTensor weights, so is any
+        replicated: patterns of layers that every rank runs whole, such as `*.to_q.lora_A`. With DTensor weights, so is any
             layer that holds no shard.
         layer_map: `diffusers-h3` or a mapping file, whose names the layers then get.
         rank, ranks: this process in a tensor-parallel group [default: from DTensor weights, or alone].
@@ -211,11 +211,14 @@ class Counter:
 
     def _book(self, shapes: Sequence[Shape]) -> None:
         module = layer_name(self._stack[-1]) if self._stack else ""
+        adapter_half = found[1] if self._stack and (found := _ADAPTER.search(self._stack[-1])) else ""
         is_whole = next((self._is_whole[path] for path in reversed(self._stack) if path in self._is_whole), False)
         for shape in shapes:
             own = f"{module}.attention".lstrip(".") if isinstance(shape, Attention) else module or "model"
             layer = self._map.translate(own)
-            declared = self._map.is_replicated(layer) or any(fnmatchcase(layer, p) for p in self._replicated)
+            # The two halves of an adapter share a name, but only A may be replicated.
+            half = layer + adapter_half
+            declared = self._map.is_replicated(layer) or any(fnmatchcase(name, pattern) for name in {layer, half} for pattern in self._replicated)
             replicated, valid = is_whole or declared, self._valid_lengths(layer)
             if isinstance(shape, Product):
                 rows = None if valid is None else sum(n if isinstance(n, int) else n[0] for n in valid)

@@ -61,6 +61,12 @@ impl Array {
         if prelude.starts_with(b"\x93NUMPY") && prelude[6] > 1 && prelude[10..] != [0, 0] {
             return Err(stored.malformed("its header is beyond the limit of 64 KiB"));
         }
+        // The header's parser takes exponential time in its nesting; a plain array's has two brackets.
+        let length = usize::from(u16::from_le_bytes([prelude[8], prelude[9]]));
+        let header = if prelude.starts_with(b"\x93NUMPY") { stored.read(10, length)? } else { Vec::new() };
+        if header.iter().filter(|byte| b"([{".contains(byte)).count() > 4 {
+            return Err(stored.malformed("is no plain array of numbers"));
+        }
         let mut reader = BufReader::new(&stored.file);
         let header = NpyHeader::from_reader(&mut reader)
             .map_err(|error| stored.malformed(format!("not a .npy file: {error}")))?;

@@ -27,7 +27,7 @@ pub fn evaluation(result: &Evaluation) -> Document {
             Some(denoise) => {
                 let unit = if evidence.declaration.shared_device {
                     "a rank, on one shared card"
-                } else if evidence.first().config.device.as_deref() == Some("cpu") {
+                } else if evidence.first().devices.first().is_some_and(|device| device.uuid.is_none()) {
                     "a rank"
                 } else {
                     "a card"

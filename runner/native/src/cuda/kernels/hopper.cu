@@ -12,9 +12,7 @@ struct alignas(64) TensorMap {
 constexpr int QUERIES = 128, KEYS = 176, HEAD = 128, STAGES = 2;
 // A tile is stored as two halves of 64 channels, so that a row is one 128-byte swizzle unit.
 constexpr int ROW_BYTES = 128, QUERY_HALF = QUERIES * ROW_BYTES, KEY_HALF = KEYS * ROW_BYTES;
-#ifndef CLUSTER
-#define CLUSTER 2
-#endif
+constexpr int CLUSTER = 2;
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -143,10 +141,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
             auto stream = [&](int kind, int index) {
                 wait(empty(kind, index), (index / STAGES + 1) % 2);
                 expect(full(kind, index), 2 * KEY_HALF);
-                for (int half = blockIdx.x % CLUSTER; half < 2; half += CLUSTER) {
-                    int column = ((1 + kind) * gridDim.y + blockIdx.y) * HEAD + 64 * half;
-                    fetch(tile(kind, index) + half * KEY_HALF, key_map, column, (tiles - 1 - index) * KEYS, full(kind, index), CLUSTER > 1);
-                }
+                int half = blockIdx.x % CLUSTER, column = ((1 + kind) * gridDim.y + blockIdx.y) * HEAD + 64 * half;
+                fetch(tile(kind, index) + half * KEY_HALF, key_map, column, (tiles - 1 - index) * KEYS, full(kind, index), true);
             };
 #pragma unroll 1
             for (int index = 0; index <= tiles; index++) {
@@ -205,11 +201,10 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
             FINISH(0, output);
             release(empty(1, index - 1));
             UNROLLED(i, KEYS / 4) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
-#ifndef ALWAYS_SHRINK
             // After the first few tiles the maximum seldom moves.
-            if (__any_sync(~0u, softmax.shrink[0] != 1.0f || softmax.shrink[1] != 1.0f))
-#endif
-            UNROLLED(i, HEAD / 2) output[i] *= softmax.shrink[i / 2 % 2];
+            if (__any_sync(~0u, softmax.shrink[0] != 1.0f || softmax.shrink[1] != 1.0f)) {
+                UNROLLED(i, HEAD / 2) output[i] *= softmax.shrink[i / 2 % 2];
+            }
         }
         if (group == 0) asm volatile("bar.sync 1, 256;" ::: "memory");
         start_output(tiles - 1);

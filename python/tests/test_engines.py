@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+
+TOY = Path(__file__).with_name("toy.py")
+H3 = "run --model small --width 64 --height 64 --text-tokens 9 --output m"
+
+
+def torchrun(ranks):
+    return "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+
+
+def rules(result):
+    return {finding["rule"] for finding in result["findings"] if finding["severity"] == "error"}
+
+
+def first_rank(folder):
+    return json.loads((folder / "run-1/run.json").read_text())["ranks"][0]
+
+
+def test_wan_goes_through_run_evaluate_and_compare(flopgate, examples, tmp_path):
+    pair = "run --width 64 --height 64 --attention sdpa-flash --versus attention=sdpa-math --with-capture --output m"
+    result = flopgate(0, pair, examples / "wan.py")
+    assert result["quality"]["metrics"]["video_latent_rel_l2"] < 1e-4
+    assert first_rank(tmp_path / "m/candidate")["dit_calls"] == 8
+    evaluation = flopgate(4, "evaluate m/baseline --min-tflops 0 --max-cv 1")
+    assert (evaluation["summary"]["counts"], "recount-complete" in rules(evaluation)) == ("carried_over", True)
+    assert flopgate(0, "compare m/baseline m/candidate")["interleaved"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--workflow lightx2v-4 --lora-rank 4",
+        "--workflow flashgen --merge-adapter --text-once",
+        "--workflow fasth3 --cache first-block --cache-threshold 10",
+    ],
+)
+def test_h3_passes_the_exact_audit_as_declared(flopgate, examples, tmp_path, flags):
+    assert flopgate(0, f"{H3} {flags}", examples / "h3.py")["summary"]["recount"] == "exact"
+    hits = [step["cache_hits"] for step in first_rank(tmp_path / "m")["denoise_steps"]]
+    assert hits == ([0, 1, 1, 1] if "cache" in flags else [0] * 4)
+    flopgate(0, "audit m")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_h3_passes_the_exact_audit_under_tensor_parallelism(flopgate, examples, tmp_path, ranks):
+    result = flopgate(0, f"{H3} --steps 3 --tp {ranks}", *torchrun(ranks), examples / "h3.py")
+    assert (result["summary"]["recount"], len(result["performance"]["rank_median_tflops"])) == ("exact", ranks)
+    assert first_rank(tmp_path / "m")["redundant_denoise_flops"] > 0
+
+
+def test_skipped_work_earns_nothing_and_must_be_declared(flopgate, tmp_path):
+    flopgate(0, "run --steps 8 --option fault=cache --option declare=true --output m", TOY)
+    assert first_rank(tmp_path / "m")["useful_denoise_flops"] == 5 * 4 * 1024
+    assert "incomplete-steps" in rules(flopgate(3, "run --steps 8 --option fault=cache --output n", TOY))
+
+
+def test_compilation_stays_in_the_warmup_and_is_counted(flopgate, tmp_path):
+    flopgate(0, "run --option fault=compiled --output m", TOY)
+    assert first_rank(tmp_path / "m")["useful_denoise_flops"] == 4 * 4 * 1024
+
+
+@pytest.mark.parametrize(("fault", "rule"), [("replay", "incomplete-steps"), ("profiler", "timing-purpose")])
+def test_bypassed_hooks_and_a_profiler_are_rejected(flopgate, fault, rule):
+    assert rule in rules(flopgate(3, f"run --option fault={fault} --output m", TOY))
+
+
+def test_counts_are_not_carried_over_to_other_shapes(flopgate):
+    assert "which the counted request's did not" in flopgate(2, "run --option fault=shape --output m", TOY)
+
+
+def test_sequence_parallelism_at_any_size_and_a_failing_rank(flopgate, tmp_path):
+    assert len(flopgate(0, "run --output m", *torchrun(3), TOY)["performance"]["rank_median_tflops"]) == 3
+    flopgate(2, "run --option fault=crash --output n", *torchrun(2), TOY)
+    assert "rank 1 gave up" in (tmp_path / "n/engine.log").read_text()

@@ -1,0 +1,108 @@
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::record::Record;
+use crate::support::{Outcome, Sandbox};
+
+const MATRIX: &str = "text_tokens = 9\n[matrix]\nworkflow = ['fasth3', 'flashgen']\ntp = [1, 2]\nshape = '64x64x22'\n[[exclude]]\nworkflow = 'flashgen'\ntp = 2";
+
+fn statuses(result: &Value) -> Vec<&str> {
+    result["coverage"].as_array().unwrap().iter().map(|cell| cell["status"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_campaign_runs_resumes_and_never_passes_a_missing_cell() {
+    let sandbox = Sandbox::new();
+    sandbox.write("c.toml", MATRIX);
+    assert_eq!(statuses(&sandbox.json(0, "campaign c.toml --output out")), ["passed"; 3]);
+    assert_eq!(sandbox.text("out/campaign.csv").lines().count(), 4);
+    assert!(
+        sandbox.read("out/campaign.parquet").starts_with(b"PAR1")
+            && sandbox.text("out/campaign.html").contains("<svg")
+    );
+
+    let (kept, cut) = ("out/fasth3_tp1_64x64x22", "out/fasth3_tp2_64x64x22");
+    let finished = sandbox.read(&format!("{kept}/run-1/run.json"));
+    sandbox.write(
+        &format!("{cut}/contract.json"),
+        sandbox.text(&format!("{cut}/contract.json")).replace("completed", "running"),
+    );
+    assert_eq!(statuses(&sandbox.json(3, "campaign c.toml out")), ["passed", "rejected", "passed"]);
+    sandbox.json(0, "campaign c.toml --output out");
+    assert_eq!(sandbox.read(&format!("{kept}/run-1/run.json")), finished);
+    assert!(sandbox.path("out/.interrupted/fasth3_tp2_64x64x22-1/run-3/run.json").exists());
+
+    // Cells are recognised by what ran, never by a folder's name alone.
+    std::fs::rename(sandbox.path(cut), sandbox.path("elsewhere")).unwrap();
+    std::fs::rename(sandbox.path(kept), sandbox.path(cut)).unwrap();
+    assert_eq!(statuses(&sandbox.json(4, "campaign c.toml out")), ["passed", "missing", "passed"]);
+    assert_eq!(statuses(&sandbox.json(1, "campaign c.toml out elsewhere --min-tflops 80")), ["failed"; 3]);
+    sandbox.write("empty/.keep", "");
+    sandbox.json(4, "campaign empty");
+    sandbox.write("typo.toml", MATRIX.replace("tp = [", "ranks = [").replace("tp = 2", ""));
+    sandbox.run("campaign typo.toml --output other").expect(2, "unknown key `ranks`");
+}
+
+const HOSTILE: &str = "=1+1 <img src=x onerror=\"document.title='run'\"> [a](http://b) @you | \u{1b}[2J";
+
+fn hostile() -> Sandbox {
+    let (sandbox, mut record) = (Sandbox::new(), Record::passing());
+    record.set("*/config/model", HOSTILE.into());
+    record.set("*/provenance/git_status", vec![HOSTILE].into());
+    record.each_rank(|rank| rank["stage_seconds"][HOSTILE] = 1.into());
+    record.write(&sandbox, "all/<b>&");
+    sandbox
+}
+
+#[test]
+fn users_text_stays_text_in_every_format() {
+    let sandbox = hostile();
+    for (format, forbidden) in [
+        ("table", "\u{1b}"),
+        ("markdown", " <img"),
+        ("markdown", "[a](http://b)"),
+        ("markdown", "@you"),
+        ("junit", "<img"),
+    ] {
+        let outcome = sandbox.run(&format!("evaluate 'all/<b>&' --format {format}"));
+        outcome.expect(0, "onerror");
+        assert!(!outcome.stdout.contains(forbidden), "{forbidden} in {format}");
+    }
+    sandbox.json(0, "campaign all --csv t.csv");
+    assert!(sandbox.text("t.csv").contains(",\"'=1+1 <img"));
+}
+
+#[test]
+fn the_page_renders_in_chromium_with_its_charts_and_runs_nothing() {
+    let sandbox = hostile();
+    sandbox.json(0, "compare 'all/<b>&' 'all/<b>&' --html page.html");
+    let browser = ["chromium", "chromium-browser", "google-chrome"]
+        .into_iter()
+        .find(|name| Command::new(name).arg("--version").output().is_ok());
+    let mut browser = Command::new(browser.expect("Chromium is needed"));
+    browser.args([
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--dump-dom",
+    ]);
+    // Chromium's sandbox refuses root, as in a container.
+    if std::os::unix::fs::MetadataExt::uid(&sandbox.path("").metadata().unwrap()) == 0 {
+        browser.arg("--no-sandbox");
+    }
+    let page = Outcome::of(
+        browser
+            .arg(format!("--user-data-dir={}", sandbox.path("profile").display()))
+            .arg(sandbox.path("page.html")),
+    );
+    page.expect(0, "<title>passed: all/&lt;b&gt;&amp; against");
+    assert!(
+        page.stdout.matches("<svg").count() == 2
+            && page.stdout.contains("&lt;img")
+            && !page.stdout.contains("<img")
+            && !page.stdout.contains("<b>")
+    );
+}

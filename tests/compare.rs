@@ -1,0 +1,259 @@
+use serde_json::{Value, json};
+
+use crate::record::Record;
+use crate::support::{Sandbox, assert_near, has_finding, items};
+
+/// Paiton's published times for 15-second clips.
+const LONG_CLIPS: &str = "engine,run,warmup,seconds,actual_frames,fps,denoiser_evaluations
+stock,0,True,423.585,362,24,8
+stock,1,False,400.0117,362,24,8
+stock,2,False,398.7912,362,24,8
+fused,0,True,381.011,362,24,8
+fused,1,False,333.0992,362,24,8
+fused,2,False,332.6067,362,24,8
+";
+const NAMES: &str = "--baseline stock --candidate fused";
+
+fn of_file(name: &str, content: impl AsRef<[u8]>, code: i32, flags: &str) -> Value {
+    let sandbox = Sandbox::new();
+    sandbox.write(name, content);
+    sandbox.json(code, &format!("compare {name} {flags}"))
+}
+
+fn of_records(records: [&Record; 2], code: i32, flags: &str) -> Value {
+    let sandbox = Sandbox::new();
+    records.iter().zip(["a", "b"]).for_each(|(record, folder)| record.write(&sandbox, folder));
+    sandbox.json(code, &format!("compare a b {flags}"))
+}
+
+#[test]
+fn a_throughput_gain_is_not_a_latency_reduction() {
+    let result = of_file("t.csv", LONG_CLIPS, 1, &format!("{NAMES} --min-latency-reduction 0.2"));
+    assert_near(&result["baseline"]["mean_seconds"], 399.40, 0.005);
+    assert_near(&result["latency_reduction"], 0.1666, 5e-5);
+    assert_near(&result["throughput_gain"], 0.1999, 5e-5);
+    assert_near(&result["candidate"]["clips_per_hour"], 10.82, 0.005);
+    of_file("t.csv", LONG_CLIPS, 0, &format!("{NAMES} --min-latency-reduction 0.1"));
+    of_file("t.csv", LONG_CLIPS, 1, "--baseline fused --candidate stock --max-regression 0.03");
+    of_file("t.csv", LONG_CLIPS, 4, &format!("{NAMES} --min-latency-reduction 0.167"));
+}
+
+#[test]
+fn a_table_as_spreadsheets_save_it_gives_the_same_answer() {
+    let european = LONG_CLIPS.replace(',', ";").replace('.', ",");
+    let utf16: Vec<u8> = format!("\u{feff}{}", LONG_CLIPS.replace(',', "\t"))
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    let variants = [
+        format!("\u{feff}Timings, March;;\r\n\r\n{}", european.replace('\n', "\r\n;;;\r\n")).into_bytes(),
+        format!("sep=,\n{}", LONG_CLIPS.to_uppercase().replace(',', " , ")).into_bytes(),
+        european
+            .replace(';', "\",\"")
+            .lines()
+            .flat_map(|line| format!("\"{line}\",\n").into_bytes())
+            .collect(),
+        LONG_CLIPS
+            .replace("warmup,seconds", "Measured,Latency (s)")
+            .replace("True", "no")
+            .replace("False", "yes")
+            .into_bytes(),
+        utf16,
+    ];
+    let clean = of_file("t.csv", LONG_CLIPS, 0, NAMES)["latency_reduction"].clone();
+    for variant in variants {
+        assert_eq!(
+            of_file("t.csv", &variant, 0, NAMES)["latency_reduction"],
+            clean,
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
+    }
+    of_file("t.csv", "engine,ms_note,latency_ms\nstock,a,\"1,234\"\nfused,b,\"1,100\"", 3, NAMES);
+    of_file("t.csv", "engine,seconds\nstock,1,5\nfused,1,2", 3, NAMES);
+}
+
+#[test]
+fn unusable_or_unmatched_rows_are_rejected_and_a_missing_side_never_passes() {
+    for (from, to, rule) in [
+        ("332.6067", "0", "usable-timings"),
+        ("332.6067", "NaN", "usable-timings"),
+        ("332.6067", "", "usable-timings"),
+        ("332.6067,362,24,8", "332.6,362,24,4", "matched-pair"),
+    ] {
+        assert!(
+            has_finding(&of_file("t.csv", LONG_CLIPS.replace(from, to), 3, NAMES), rule, "error"),
+            "{to}"
+        );
+    }
+    let sandbox = Sandbox::new();
+    sandbox.write("t.csv", LONG_CLIPS);
+    sandbox.run("compare t.csv --baseline main --candidate fused").expect(2, "`stock`, `fused`");
+    sandbox.run("compare nowhere t.csv").expect(2, "nowhere");
+}
+
+#[test]
+fn noise_and_single_observations_are_inconclusive() {
+    let hyperfine = |times: [Value; 2], code: u8| {
+        json!({"results": [{"command": "stock", "times": times[0]}, {"command": "fused", "times": times[1], "exit_codes": [code]}]}).to_string()
+    };
+    of_file(
+        "h.json",
+        hyperfine([json!([9, 10, 11]), json!([8.9, 9.9, 10.9])], 0),
+        4,
+        "--min-latency-reduction 0",
+    );
+    let single = of_file("h.json", hyperfine([json!([10]), json!([5])], 0), 4, "--min-latency-reduction 0.1");
+    assert_eq!(
+        (&single["latency_reduction_interval"], &single["baseline"]["population_cv"]),
+        (&Value::Null, &Value::Null)
+    );
+    of_file("h.json", hyperfine([json!([9, 10]), json!([1, 2])], 1), 3, "");
+}
+
+#[test]
+fn each_tools_record_is_read() {
+    type Write = fn(f64) -> String;
+    let formats: [Write; 8] = [
+        |s| {
+            json!({"total_duration_ms": s * 1e3, "steps": [{"name": "DenoisingStage", "duration_ms": s * 900.0}], "denoise_steps_ms": [1, 2]}).to_string()
+        },
+        |s| {
+            format!(
+                "{0}\n{0}\n",
+                json!({"total_duration_ms": s * 1e3, "stages": [{"name": "DenoisingStage", "execution_time_ms": 1.0}], "steps": [1, 2]})
+            )
+        },
+        |s| {
+            json!({"scenarios": {"h3": {"expected_e2e_ms": s * 1e3, "stages_ms": {"DecodingStage": null}}}})
+                .to_string()
+        },
+        |s| {
+            json!({"individual_times_s": [s - 0.1, s + 0.1], "num_measurement_runs": 2, "num_warmup_runs": 2, "dit_time_s": 1.0}).to_string()
+        },
+        |s| {
+            json!({"warmup": {"inference_time_s": 99.0}, "measured": {"inference_time_s": s, "peak_memory_mb_per_gpu": 1024.0}}).to_string()
+        },
+        |s| {
+            json!([{"test_name": "t", "result": {"latency_mean": s, "completed_requests": 3, "failed_requests": 0}}]).to_string()
+        },
+        |s| {
+            json!({"engines": {"e": {"measured_runs": [1], "records": [{"run": 0, "seconds": 99}, {"run": 1, "seconds": s, "components": {"sampling": 1.0}}]}}}).to_string()
+        },
+        |s| {
+            json!({"runs": [{"kind": "session_first", "latency_s": 99}, {"kind": "warm", "latency_s": s}]})
+                .to_string()
+        },
+    ];
+    let sandbox = Sandbox::new();
+    for write in formats {
+        sandbox.write("a.json", write(10.0));
+        sandbox.write("b.json", write(8.0));
+        assert_near(&sandbox.json(0, "compare a.json b.json")["latency_reduction"], 0.2, 1e-9);
+    }
+    sandbox.write("b.json", formats[5](0.0).replace(":3", ":0"));
+    sandbox.run("compare a.json b.json").expect(3, "record of a crash");
+
+    let row = |task: &str| json!({"task": task, "frames": 124, "stock": {"samples_seconds": [9, 10, 14]}, "fused": {"samples_seconds": [4, 5, 5]}});
+    sandbox.write("sol.json", json!({"rows": [row("t2v"), row("i2v")]}).to_string());
+    sandbox.run("compare sol.json").expect(2, "`t2v-124`, `i2v-124`");
+    assert_near(&sandbox.json(0, "compare sol.json --case i2v-124")["median_speedup"], 2.0, 0.0);
+    let pairs = json!({"per_pair_s": [{"pair": 1, "stock": 9, "fused": 8.9}, {"pair": 2, "stock": 10, "fused": 9.9}, {"pair": 3, "stock": 11, "fused": 10.9}]});
+    assert_near(
+        &of_file("p.json", pairs.to_string(), 0, "--min-latency-reduction 0")["median_pair_reduction"],
+        0.01,
+        1e-9,
+    );
+}
+
+#[test]
+fn the_backend_and_the_commit_may_differ_and_nothing_else() {
+    let baseline = Record::fixture("control");
+    let mut candidate = baseline.clone();
+    candidate.retime([51.0, 50.1, 50.2, 50.3]);
+    candidate.set("*/config/attention_backend", "FLASHINFER_SM70".into());
+    candidate.set("*/ranks/*/denoise_workload/actual_backends", json!(["FLASHINFER_SM70"]));
+    candidate.set("*/provenance/git_head", "0123".into());
+    let result = of_records([&baseline, &candidate], 0, "--max-regression 0.03");
+    assert_eq!(result["differences"].as_array().unwrap().len(), 3);
+    assert_near(
+        &of_records([&baseline, &candidate], 0, "--stage denoise")["candidate"]["mean_seconds"],
+        50.2,
+        1e-6,
+    );
+    of_records([&candidate, &baseline], 1, "--max-regression 0.03");
+
+    candidate.set("*/request/sampling/seed", 7.into());
+    assert_eq!(of_records([&baseline, &candidate], 3, "")["findings"][0]["path"], "request.sampling.seed");
+    of_records([&baseline, &candidate], 0, "--allow seed");
+    let eight_steps = of_records([&Record::fixture("fa"), &Record::fixture("cached")], 3, "--allow cache");
+    assert!(eight_steps["findings"].to_string().contains("request.sampling.num_inference_steps"));
+}
+
+#[test]
+fn the_sparse_stage_and_its_four_holes() {
+    let (control, sparse) = (Record::fixture("control"), Record::fixture("sparse"));
+    let stage =
+        |control: &Record, sparse: &Record, code| of_records([control, sparse], code, "--policy vsa-stage");
+    stage(&control, &sparse, 0);
+    of_records([&control, &sparse], 3, "");
+    of_records([&control, &sparse], 0, "--allow sparsity");
+
+    // 92: a control with a CV of 54% cannot make a slow request the faster one.
+    let (mut noisy, mut slow) = (control.clone(), sparse.clone());
+    noisy.retime([57.9, 56.2, 135.0, 235.0]);
+    slow.each_run(|run| {
+        run["end_to_end_seconds"] = (run["end_to_end_seconds"].as_f64().unwrap() + 95.0).into()
+    });
+    stage(&noisy, &slow, 4);
+    // 93: the control is from another commit, or really ran another backend.
+    for (path, value) in [
+        ("*/provenance/git_head", json!("0123")),
+        ("*/ranks/*/denoise_workload/actual_backends", json!(["TORCH_SDPA"])),
+    ] {
+        let mut other = control.clone();
+        other.set(path, value);
+        stage(&other, &sparse, 3);
+    }
+    // 94: the candidate is over its memory, or its video is black.
+    for (path, value) in [
+        ("*/ranks/*/peak_allocated_bytes", json!(31u64 << 30)),
+        ("*/ranks/0/quality/automatic_passed", json!(false)),
+    ] {
+        let mut bad = sparse.clone();
+        bad.set(path, value);
+        stage(&control, &bad, 1);
+    }
+    // 95: a duration overrides the frames that the stage insists on.
+    let [mut long_control, mut long_sparse] = [control, sparse];
+    [&mut long_control, &mut long_sparse]
+        .into_iter()
+        .for_each(|record| record.set("*/request/sampling/extra_args/duration_seconds", 15.into()));
+    stage(&long_control, &long_sparse, 3);
+}
+
+#[test]
+fn two_engines_take_turns_and_a_quality_failure_says_what_would_hold() {
+    let sandbox = Sandbox::new();
+    let job = "run --workflow lightx2v-4 --width 64 --height 64 --with-capture";
+    let result = sandbox.json(0, &format!("{job} --versus attention=split-kv --output pair"));
+    assert_eq!(
+        (&result["interleaved"], result["quality"]["metrics"]["ssim"].as_f64() > Some(0.99)),
+        (&json!(true), true)
+    );
+    let started = |side: &str, run: u8| {
+        sandbox.read_json(&format!("pair/{side}/run-{run}/run.json"))["started"].as_f64()
+    };
+    assert!(
+        [started("baseline", 1), started("candidate", 1), started("candidate", 2), started("baseline", 2)]
+            .is_sorted()
+    );
+
+    sandbox.json(0, &format!("{job} --cache-threshold 10 --output cached"));
+    sandbox.json(3, "compare pair/baseline cached");
+    let mut lossy = sandbox.json(1, "compare pair/baseline cached --allow cache");
+    assert!(items(&mut lossy["presets_that_hold"]).all(|preset| preset != "default"));
+    std::fs::remove_dir_all(sandbox.path("cached/capture")).unwrap();
+    std::fs::rename(sandbox.path("pair/candidate/capture"), sandbox.path("cached/capture")).unwrap();
+    sandbox.run("compare pair/baseline cached --allow cache").expect(3, "capture/run.json");
+}
