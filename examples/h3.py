@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from diffusers import FirstBlockCacheConfig, MiniMaxH3Transformer3DModel
+from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
 from diffusers.hooks.tensor_parallel import _resolve_tp_plan, _styles
 from diffusers.modular_pipelines.minimax_h3 import before_denoise as layout
 from diffusers.modular_pipelines.minimax_h3 import modular_pipeline as geometry
@@ -41,7 +42,9 @@ def build(architecture: dict[str, Any], device: torch.device, dtype: torch.dtype
     torch.manual_seed(0)
     torch.set_default_dtype(dtype)
     with device:
-        model = MiniMaxH3Transformer3DModel(**{RENAMED.get(key, key): value for key, value in architecture.items()})
+        model = MiniMaxH3Transformer3DModel(
+            **{RENAMED.get(key, key): value for key, value in architecture.items()}
+        )
     torch.set_default_dtype(torch.float32)
     for name in model._keep_in_fp32_modules:
         model.get_submodule(name).float()
@@ -53,7 +56,9 @@ def add_adapter(model: Any, declared: dict[str, Any]) -> None:
     if lora["targets"] != "lightx2v":
         raise SystemExit("diffusers has separate Q, K and V, so FlashGen's adapter needs --merge-adapter")
     targets = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"]
-    model.add_adapter(LoraConfig(r=lora["rank"], lora_alpha=1, target_modules=targets, init_lora_weights=False))
+    model.add_adapter(
+        LoraConfig(r=lora["rank"], lora_alpha=1, target_modules=targets, init_lora_weights=False)
+    )
     if declared["adapters"] == "merged":
         model.fuse_lora()
         model.unload_lora()
@@ -64,6 +69,13 @@ def shard(model: Any, device: torch.device, ranks: int) -> None:
     mesh = init_device_mesh(device.type, (ranks,))
     for module, plan in _resolve_tp_plan(model, model._tp_plan):
         parallelize_module(module, mesh, _styles(plan))
+
+
+def add_cache(model: Any, threshold: float) -> None:
+    """diffusers' first-block cache, which does not know H3's block yet."""
+    block = type(model.transformer_blocks[0])
+    TransformerBlockRegistry.register(block, TransformerBlockMetadata(return_hidden_states_index=0))
+    model.enable_cache(FirstBlockCacheConfig(threshold))
 
 
 def run_text_once(model: Any, first_call: dict[torch.nn.Module, torch.Tensor]) -> None:
@@ -83,19 +95,30 @@ def denoise(model: Any, request: flopgate.Request) -> flopgate.Output:
     inputs, config, device = request.record["seeded_inputs"], model.config, model.device
     frames = geometry.align_num_frames(request.frames, 17, 5)
     size = geometry.video_latent_num_frames(frames, 17, 5), request.height // 16, request.width // 16
-    tags, audio_latents = torch.ones(inputs["text_tokens"], dtype=torch.long), geometry.audio_latent_num_frames(frames)
-    packed = layout.MiniMaxH3PrepareLayoutStep.build_packed_sequence(tags, *size, audio_latents, (1, 2, 2), 2, AUDIO_TAG, VIDEO_TAG)
+    tags, audio_latents = (
+        torch.ones(inputs["text_tokens"], dtype=torch.long),
+        geometry.audio_latent_num_frames(frames),
+    )
+    packed = layout.MiniMaxH3PrepareLayoutStep.build_packed_sequence(
+        tags, *size, audio_latents, (1, 2, 2), 2, AUDIO_TAG, VIDEO_TAG
+    )
     names = ("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices")
     places = {name: indices.to(device) for name, indices in zip(names, packed[:5], strict=True)}
     request.used_length = len(packed[1])
     seeded = torch.Generator().manual_seed(request.seed)
     widths = (4 * config.in_channels, config.audio_in_channels, config.text_dim)
-    video, audio, text = (torch.randn(1, len(rows), width, generator=seeded).to(device) for rows, width in zip(packed[2:5], widths, strict=True))
+    video, audio, text = (
+        torch.randn(1, len(rows), width, generator=seeded).to(device)
+        for rows, width in zip(packed[2:5], widths, strict=True)
+    )
 
     video_sigmas, audio_sigmas = request.sigmas or ([], [])
     row_times = layout.MiniMaxH3SetTimestepsStep.build_row_timesteps
     times = [
-        [part.to(device) for part in row_times(*packed[2:4], 0, 0, len(tags), 1 - of_video, 1 - of_audio, 1.0, 1.0)]
+        [
+            part.to(device)
+            for part in row_times(*packed[2:4], 0, 0, len(tags), 1 - of_video, 1 - of_audio, 1.0, 1.0)
+        ]
         for of_video, of_audio in zip(video_sigmas[:-1], audio_sigmas[:-1], strict=True)
     ]
     for step in request.denoise(range(len(times)), video_sigmas, audio_sigmas):
@@ -113,7 +136,9 @@ def main() -> None:
         raise SystemExit("give --model small, h3 or a config.json")
     on_card = config.get("device") == "cuda"
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_card else torch.device("cpu")
-    model = build(declared["model"]["architecture"], device, DTYPES[config.get("dtype", "bf16" if on_card else "fp32")])
+    model = build(
+        declared["model"]["architecture"], device, DTYPES[config.get("dtype", "bf16" if on_card else "fp32")]
+    )
     if declared["lora"] or (declared["adapters"] == "merged" and config["workflow"] != "fasth3"):
         add_adapter(model, declared)
     if connection.ranks > 1:
@@ -125,7 +150,7 @@ def main() -> None:
     elif config["attention_backend"] in BACKENDS:
         model.set_attention_backend(BACKENDS[config["attention_backend"]])
     if config.get("cache_backend") == "first_block":
-        model.enable_cache(FirstBlockCacheConfig(config["cache_config"].get("residual_diff_threshold", 0.1)))
+        add_cache(model, config["cache_config"].get("residual_diff_threshold", 0.1))
     first_call: dict[torch.nn.Module, torch.Tensor] = {}
     if declared["text_path"] == "once":
         run_text_once(model, first_call)
@@ -137,7 +162,9 @@ def main() -> None:
         model._reset_stateful_cache()
         return denoise(model, request)
 
-    connection.serve(model, generate, layer_map="diffusers-h3", weights="seeded", cache_condition="no prompt cache")
+    connection.serve(
+        model, generate, layer_map="diffusers-h3", weights="seeded", cache_condition="no prompt cache"
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A tiny Wan with seeded weights, classifier-free guidance and no sound, as an engine.
 
-    flopgate run --output out/wan --attention sdpa-flash -- python examples/wan.py
+flopgate run --output out/wan --attention sdpa-flash -- python examples/wan.py
 """
 
 import torch
@@ -12,7 +12,9 @@ GUIDANCE = 5.0
 
 connection = flopgate.connect()
 torch.manual_seed(0)
-model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=128, num_layers=2).eval()
+model = WanTransformer3DModel(
+    num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=128, num_layers=2
+).eval()
 if connection.config["attention_backend"] == "sdpa-math":
     model.set_attention_backend("_native_math")
 
@@ -20,7 +22,9 @@ if connection.config["attention_backend"] == "sdpa-math":
 @torch.no_grad()
 def generate(request: flopgate.Request) -> flopgate.Output:
     seeded = torch.Generator().manual_seed(request.seed)
-    latents = torch.randn(1, 16, (request.frames + 3) // 4, request.height // 8, request.width // 8, generator=seeded)
+    latents = torch.randn(
+        1, 16, (request.frames + 3) // 4, request.height // 8, request.width // 8, generator=seeded
+    )
     prompts = torch.randn(2, 1, 24, 32, generator=seeded)
     scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0)
     scheduler.set_timesteps(request.steps)

@@ -26,7 +26,7 @@ fn wav(
         &format_size,
         &words,
         extra,
-        b"LIST\x03\0\0\0odd\0data",
+        b"JUNK\x03\0\0\0odd\0data",
         &size,
         samples,
     ]

@@ -69,8 +69,12 @@ impl Sandbox {
     #[track_caller]
     pub fn ffmpeg(&self, line: &str) -> String {
         let mut command = Command::new("ffmpeg");
-        let outcome =
-            Outcome::of(command.arg("-nostdin").args(shlex::split(line).unwrap()).current_dir(self.0.path()));
+        let outcome = Outcome::of(
+            command
+                .args(["-nostdin", "-hide_banner"])
+                .args(shlex::split(line).unwrap())
+                .current_dir(self.0.path()),
+        );
         outcome.expect(0, "");
         outcome.stderr
     }

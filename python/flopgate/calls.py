@@ -122,7 +122,9 @@ class Witness:
         with ExitStack() as undo:
             self._hook("", lambda args, kwargs: self.seen.append((_shapes(args, kwargs), set())), undo)
             for path in self._watched.keys() - {""}:
-                self._hook(path, lambda *_, path=path: self.seen[-1][1].add(path) if self.seen else None, undo)
+                self._hook(
+                    path, lambda *_, path=path: self.seen[-1][1].add(path) if self.seen else None, undo
+                )
             return undo.pop_all()
 
     def _hook(self, path: str, note: Callable[..., None], undo: ExitStack) -> None:

@@ -20,7 +20,9 @@ from .shapes import Attention, Convolution, Product, Shape
 Valid = int | Sequence[int | tuple[int, int]]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_WRAPPERS = re.compile(r"^base_model\.model\.|(^|\.)(_orig_mod|base_layer|_checkpoint_wrapped_module)(?=\.|$)")
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.|(^|\.)(_orig_mod|base_layer|_checkpoint_wrapped_module)(?=\.|$)"
+)
 _ADAPTER = re.compile(r"\.lora(_[AB])(\.[^.]+)?$")
 
 
@@ -74,8 +76,8 @@ class Counter:
 
     Args:
         valid: by pattern of layer names, the lengths that are not padding.
-        replicated: patterns of layers that every rank runs whole, such as `*.to_q.lora_A`. With DTensor weights, so is any
-            layer that holds no shard.
+        replicated: patterns of layers that every rank runs whole, such as `*.to_q.lora_A`. With DTensor
+            weights, so is any layer that holds no shard.
         layer_map: `diffusers-h3` or a mapping file, whose names the layers then get.
         rank, ranks: this process in a tensor-parallel group [default: from DTensor weights, or alone].
     """
@@ -90,7 +92,9 @@ class Counter:
         rank: int | None = None,
         ranks: int | None = None,
     ) -> None:
-        mesh: Any = next((getattr(p, "device_mesh", None) for p in model.parameters() if _is_sharded(p)), None)
+        mesh: Any = next(
+            (getattr(p, "device_mesh", None) for p in model.parameters() if _is_sharded(p)), None
+        )
         if mesh is not None and mesh.ndim > 1:
             mesh = mesh[mesh.mesh_dim_names[-1]]
         own_rank, own_ranks = (0, 1) if mesh is None else (mesh.get_local_rank(), mesh.size())
@@ -212,13 +216,17 @@ class Counter:
     def _book(self, shapes: Sequence[Shape]) -> None:
         module = layer_name(self._stack[-1]) if self._stack else ""
         adapter_half = found[1] if self._stack and (found := _ADAPTER.search(self._stack[-1])) else ""
-        is_whole = next((self._is_whole[path] for path in reversed(self._stack) if path in self._is_whole), False)
+        is_whole = next(
+            (self._is_whole[path] for path in reversed(self._stack) if path in self._is_whole), False
+        )
         for shape in shapes:
             own = f"{module}.attention".lstrip(".") if isinstance(shape, Attention) else module or "model"
             layer = self._map.translate(own)
             # The two halves of an adapter share a name, but only A may be replicated.
             half = layer + adapter_half
-            declared = self._map.is_replicated(layer) or any(fnmatchcase(name, pattern) for name in {layer, half} for pattern in self._replicated)
+            declared = self._map.is_replicated(layer) or any(
+                fnmatchcase(name, pattern) for name in {layer, half} for pattern in self._replicated
+            )
             replicated, valid = is_whole or declared, self._valid_lengths(layer)
             if isinstance(shape, Product):
                 rows = None if valid is None else sum(n if isinstance(n, int) else n[0] for n in valid)
@@ -235,8 +243,15 @@ class Counter:
     ) -> None:
         queries, keys = shape.lengths[0] if shape.lengths else (0, 0)
         # One number cuts the keys too only where they are the queries' own sequence.
-        lengths = None if valid is None else [(n, n if queries == keys else keys) if isinstance(n, int) else n for n in valid]
-        sizes, window = (shape.query_heads, shape.key_width, shape.value_width), (shape.before, shape.after, shape.ends_at_last_key)
+        lengths = (
+            None
+            if valid is None
+            else [(n, n if queries == keys else keys) if isinstance(n, int) else n for n in valid]
+        )
+        sizes, window = (
+            (shape.query_heads, shape.key_width, shape.value_width),
+            (shape.before, shape.after, shape.ends_at_last_key),
+        )
         self._ledger.attention(layer, sizes, shape.lengths, lengths, window, shape.masked_pairs, replicated)
         if self._backend and self._backend not in self.backends:
             self.backends.append(self._backend)

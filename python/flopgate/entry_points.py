@@ -15,7 +15,9 @@ from .shapes import Attention, Shape
 
 _FLASH_MODULES = ["flash_attn", "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute"]
 _FLASH_FUNCTIONS = [
-    f"flash_attn_{packing}{fusion}func" for packing in ("", "varlen_") for fusion in ("", "kvpacked_", "qkvpacked_")
+    f"flash_attn_{packing}{fusion}func"
+    for packing in ("", "varlen_")
+    for fusion in ("", "kvpacked_", "qkvpacked_")
 ]
 #: What can be seen to run, but not counted: module, class and function.
 _OPAQUE = [
@@ -40,7 +42,9 @@ class EntryPoint:
     owner: Any = None
 
 
-def _by_name(function: Callable[..., Any], read: Callable[[Arguments], Attention]) -> Callable[..., list[Shape]]:
+def _by_name(
+    function: Callable[..., Any], read: Callable[[Arguments], Attention]
+) -> Callable[..., list[Shape]]:
     signature = inspect.signature(function)
     return lambda *args, **kwargs: [read({**signature.bind(*args, **kwargs).arguments, **kwargs})]
 
@@ -50,17 +54,23 @@ def _window(size: int | None) -> int | None:
 
 
 def _flash(given: Arguments) -> Attention:
-    query = given.get("q", given.get("qkv"))
-    key = given.get("k", given.get("kv", query))
+    query = given["q" if "q" in given else "qkv"]
+    key = given["k"] if "k" in given else given.get("kv", query)
     offsets = [given.get(f"cu_seqlens_{side}", given.get("cu_seqlens")) for side in "qk"]
     lengths = [(query.size(1), key.size(1))] * query.size(0)
     if offsets[0] is not None and offsets[1] is not None:
         used = [given.get(f"seqused_{side}") for side in "qk"]
-        sides = [between(all_) if some is None else some.tolist() for all_, some in zip(offsets, used, strict=True) if all_ is not None]
+        sides = [
+            between(all_) if some is None else some.tolist()
+            for all_, some in zip(offsets, used, strict=True)
+            if all_ is not None
+        ]
         lengths = list(zip(*sides, strict=True))
     before, after = map(_window, given.get("window_size", (-1, -1)))
     width = given.get("v", key).size(-1)
-    return Attention(query.size(-2), query.size(-1), width, lengths, before, 0 if given.get("causal") else after, True)
+    return Attention(
+        query.size(-2), query.size(-1), width, lengths, before, 0 if given.get("causal") else after, True
+    )
 
 
 def _flashinfer_single(given: Arguments) -> Attention:
@@ -81,7 +91,9 @@ def _flashinfer_ragged(given: Arguments) -> Attention:
 
 
 def _sage(given: Arguments) -> Attention:
-    q, k, v = (given[part].transpose(1, 2) if given.get("tensor_layout") == "NHD" else given[part] for part in "qkv")
+    q, k, v = (
+        given[part].transpose(1, 2) if given.get("tensor_layout") == "NHD" else given[part] for part in "qkv"
+    )
     lengths = [(q.size(2), k.size(2))] * q.size(0)
     return Attention(q.size(1), q.size(3), v.size(3), lengths, after=0 if given.get("is_causal") else None)
 
@@ -107,7 +119,9 @@ def loaded() -> Iterator[EntryPoint]:
             yield EntryPoint(function, full_name, read and _by_name(function, read), backend, owner)
     for function, flops in operators.registered.items():
         if callable(function):
-            yield EntryPoint(function, function.__name__, lambda *args, _flops=flops, **kwargs: [_flops(*args, **kwargs)])
+            yield EntryPoint(
+                function, function.__name__, lambda *args, _flops=flops, **kwargs: [_flops(*args, **kwargs)]
+            )
 
 
 def replace(wrap: Callable[[EntryPoint], Callable[..., Any]], undo: ExitStack) -> None:

@@ -21,7 +21,10 @@ def _attend(
     if attn_mask is not None or dropout_p or (is_causal and query.size(2) != key.size(2)):
         raise NotImplementedError("FlashInferProcessor takes no mask, dropout or causal cross-attention")
     sequences = zip(*(part.transpose(1, 2) for part in (query, key, value)), strict=True)
-    attended = [flashinfer.single_prefill_with_kv_cache(q, k, v, causal=is_causal, sm_scale=scale) for q, k, v in sequences]
+    attended = [
+        flashinfer.single_prefill_with_kv_cache(q, k, v, causal=is_causal, sm_scale=scale)
+        for q, k, v in sequences
+    ]
     batch: Tensor = attended[0][None] if len(attended) == 1 else torch.stack(attended)
     return batch.transpose(1, 2)
 
@@ -50,4 +53,6 @@ def use_flashinfer(model: nn.Module) -> None:
     """Wraps every attention processor of a diffusers model that is on its default backend."""
     diffusers_model: Any = model
     processors = diffusers_model.attn_processors.items()
-    diffusers_model.set_attn_processor({name: FlashInferProcessor(processor) for name, processor in processors})
+    diffusers_model.set_attn_processor(
+        {name: FlashInferProcessor(processor) for name, processor in processors}
+    )

@@ -17,7 +17,7 @@ Reader = Callable[[Arguments, Any], Sequence[Shape]]
 _OWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor"}
 _SUGGESTS_PRODUCTS = re.compile(
     r"mm($|_)|matmul|conv($|[\d_]|olution)|attention|(?<!_bi)(?<!_tri)linear(?!\dd)|^_trilinear|dot$|mv$"
-    r"|rnn|lstm|gru|cdist|euclidean|linalg_(?!vector_norm|cross)|fft|transformer|cholesky|solve"
+    r"|rnn|lstm|gru|cdist|euclidean|linalg_(?!vector_norm|cross|check_errors)|fft|transformer|cholesky|solve"
 )
 #: The fused kernels behind `scaled_dot_product_attention`.
 SDPA_BACKENDS = {
@@ -73,7 +73,13 @@ def _local(tensor: Any) -> Any:
 
 
 def sdpa(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **_: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **_: Any,
 ) -> list[Shape]:
     query, key, value = _local(query), _local(key), _local(value)
     heads = query.size(-3) if query.dim() > 2 else 1
@@ -109,14 +115,16 @@ def _packed_attention(given: Arguments, _: Any) -> list[Shape]:
         lengths = list(zip(between(offsets[0]), between(offsets[1]), strict=True))
     after = 0 if given.get("is_causal") or given.get("custom_mask_type") else None
     from_end = given.get("custom_mask_type") != 1
-    return [Attention(query.size(-2), query.size(-1), given["value"].size(-1), lengths, None, after, from_end)]
+    return [
+        Attention(query.size(-2), query.size(-1), given["value"].size(-1), lengths, None, after, from_end)
+    ]
 
 
 def _whole_layer(*weights: str) -> Reader:
-    """The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which are self-attention."""
+    """The self-attention fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
 
     def read(given: Arguments, _: Any) -> list[Shape]:
-        sequences = [len(rows) for rows in given.get("query", given.get("src")).unbind()]
+        sequences = [len(rows) for rows in given["query" if "query" in given else "src"].unbind()]
         heads = given.get("num_head") or given["num_heads"]
         width = given["embed_dim"] // heads
         products = [Product(sum(sequences), *given[name].shape[::-1]) for name in weights]
@@ -156,5 +164,7 @@ READERS: dict[str, Reader] = {
     "_flash_attention_forward": _packed_attention,
     "_efficient_attention_forward": _packed_attention,
     "_native_multi_head_attention": _whole_layer("qkv_weight", "proj_weight"),
-    "_transformer_encoder_layer_fwd": _whole_layer("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"),
+    "_transformer_encoder_layer_fwd": _whole_layer(
+        "qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"
+    ),
 }

@@ -17,7 +17,11 @@ from . import _native
 Step = TypeVar("Step")
 
 #: Nsight Systems, Nsight Compute and rocprof leave these in the environment.
-_PROFILER_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR", "ROCP_TOOL_LIBRARIES")
+_PROFILER_VARIABLES = (
+    "NSYS_PROFILING_SESSION_ID",
+    "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
+    "ROCP_TOOL_LIBRARIES",
+)
 
 
 def _is_profiled() -> bool:
@@ -51,14 +55,24 @@ class Output:
             frames = (frames.float().clamp(0, 1) * 255).round() if frames.is_floating_point() else frames
             rgb, size = _bytes(frames, torch.uint8), (frames.size(2), frames.size(1))
         sound = None if self.sound is None else (_bytes(self.sound.T), self.sound.size(0), self.sample_rate)
-        latents = [(name, list(latent.shape), _bytes(latent)) for name, latent in self.latents.items() if with_latents]
+        latents = [
+            (name, list(latent.shape), _bytes(latent))
+            for name, latent in self.latents.items()
+            if with_latents
+        ]
         _native.save_output(folder, rgb, size, sound, latents)
 
 
 class Request:
     """What to generate, and the clock for it."""
 
-    def __init__(self, job: Mapping[str, Any], device: torch.device, barrier: Callable[[], None], calls: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        job: Mapping[str, Any],
+        device: torch.device,
+        barrier: Callable[[], None],
+        calls: Callable[[], int],
+    ) -> None:
         sampling = job["request"]["sampling"]
         self.prompt: str = job["request"]["prompt"]
         self.width: int = sampling["width"]
@@ -100,7 +114,10 @@ class Request:
         self._stage_seconds[name] = self._stage_seconds.get(name, 0) + time.perf_counter() - start
 
     def denoise(
-        self, steps: Iterable[Step], sigmas: Sequence[float] | Tensor, audio_sigmas: Sequence[float] | Tensor = ()
+        self,
+        steps: Iterable[Step],
+        sigmas: Sequence[float] | Tensor,
+        audio_sigmas: Sequence[float] | Tensor = (),
     ) -> Iterator[Step]:
         """Yields `steps`, and times the loop between two barriers. `sigmas` include the final one."""
         if self._marks:
@@ -121,4 +138,8 @@ class Request:
         if "denoise" not in self._stage_seconds:
             raise RuntimeError("`generate` must run a loop over `request.denoise(...)` to its end")
         for (start, first, before), (end, last, after) in pairwise(self._marks):
-            yield end - start, end - start if first is None else first.elapsed_time(last) / 1e3, range(before, after)
+            yield (
+                end - start,
+                end - start if first is None else first.elapsed_time(last) / 1e3,
+                range(before, after),
+            )

@@ -23,8 +23,19 @@ from .request import Output, Request
 
 Generate = Callable[[Request], Output | None]
 
-_PACKAGES = ("torch", "diffusers", "transformers", "peft", "flashinfer", "flash_attn", "sageattention", "triton")
-_KERNELS = re.compile(r"/\S*(libtorch_(cpu|cuda|hip)|libcudnn|libcublas|libnccl|flash_?attn|flashinfer|sageattention)\S*\.so\S*")
+_PACKAGES = (
+    "torch",
+    "diffusers",
+    "transformers",
+    "peft",
+    "flashinfer",
+    "flash_attn",
+    "sageattention",
+    "triton",
+)
+_KERNELS = re.compile(
+    r"/\S*(libtorch_(cpu|cuda|hip)|libcudnn|libcublas|libnccl|flash_?attn|flashinfer|sageattention)\S*\.so\S*"
+)
 
 
 def _describe(device: torch.device) -> dict[str, Any]:
@@ -47,11 +58,14 @@ def _loaded_kernels() -> list[str]:
 
 def _sources(model: nn.Module, generate: Generate) -> list[str]:
     files = {str(Path(__file__).parent)}
-    for code in (generate, *{type(module) for module in model.modules()}):
+    defined: list[Callable[..., Any]] = [generate, *{type(module) for module in model.modules()}]
+    for code in defined:
         with suppress(TypeError, OSError):
             files.add(inspect.getfile(code))
     is_torchs = str(Path(torch.__file__).parent) + os.sep
-    return sorted(os.path.abspath(file) for file in files if os.path.exists(file) and not file.startswith(is_torchs))
+    return sorted(
+        os.path.abspath(file) for file in files if os.path.exists(file) and not file.startswith(is_torchs)
+    )
 
 
 class Connection:
@@ -62,7 +76,9 @@ class Connection:
             dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         # flopgate's own timeout decides; ranks may wait here for long while another engine takes its turn.
-        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if self.ranks > 1 else None
+        self._group: Any = (
+            dist.new_group(backend="gloo", timeout=timedelta(days=1)) if self.ranks > 1 else None
+        )
         if self.rank == 0:
             if "FLOPGATE_REQUESTS" not in os.environ:
                 raise SystemExit("this is a worker; start it with: flopgate run --output DIR -- COMMAND")
@@ -122,13 +138,17 @@ class Connection:
                 "counts": "carried_over",
                 "devices": self._gather(_describe(device)),
                 "dtype": _dtype(model),
-                "versions": {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules},
+                "versions": {
+                    name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules
+                },
                 "sources": _sources(model, generate),
             }
             self._send("ready", ready | declared)
             while job := self._receive():
                 if job["type"] == "count":
-                    group = {"rank": self.rank, "ranks": self.ranks} if is_tensor_parallel or replicated else {}
+                    group = (
+                        {"rank": self.rank, "ranks": self.ranks} if is_tensor_parallel or replicated else {}
+                    )
                     with CallCounter(model, job["target_rows"], **counting, **group) as counted:
                         generate(Request(job, device, self._barrier, lambda: 0))
                     witness, kernels = Witness(model, counted, has_cache), _loaded_kernels()
@@ -141,7 +161,9 @@ class Connection:
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def _answer(self, job: Any, generate: Generate, device: torch.device, witness: Witness, kernels: list[str]) -> None:
+    def _answer(
+        self, job: Any, generate: Generate, device: torch.device, witness: Witness, kernels: list[str]
+    ) -> None:
         request = Request(job, device, self._barrier, lambda: len(witness.seen))
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
@@ -171,7 +193,9 @@ class Connection:
         reports, profiled = zip(*self._gather((report, request._profiled)), strict=True)
         if output is not None and self.rank == 0:
             output.save(job["folder"], with_latents=job["purpose"]["capture"])
-        self._send("result", {"ranks": reports, "profiled": any(profiled), "output": output and job["folder"]})
+        self._send(
+            "result", {"ranks": reports, "profiled": any(profiled), "output": output and job["folder"]}
+        )
 
 
 @functools.cache

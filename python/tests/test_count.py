@@ -36,7 +36,9 @@ def anywhere(request):
 
 
 def test_importing_needs_no_torch():
-    subprocess.run([sys.executable, "-c", "import flopgate, sys; assert 'torch' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import flopgate, sys; assert 'torch' not in sys.modules"], check=True
+    )
 
 
 def test_a_multiply_add_is_two_flops(anywhere):
@@ -52,7 +54,9 @@ def test_functional_products(anywhere):
 
 
 def test_convolutions(anywhere):
-    assert counted(nn.Conv3d(4, 6, 2, stride=2, groups=2), torch.ones(1, 4, 4, 4, 4)).useful_flops == 2 * 8 * 96
+    assert (
+        counted(nn.Conv3d(4, 6, 2, stride=2, groups=2), torch.ones(1, 4, 4, 4, 4)).useful_flops == 2 * 8 * 96
+    )
     assert counted(nn.ConvTranspose1d(4, 6, 3, stride=2), torch.ones(2, 4, 5)).useful_flops == 2 * 10 * 72
 
 
@@ -73,7 +77,10 @@ def test_packed_lengths_count_the_same_whatever_the_padding():
     mask = (sequence[:, None] == sequence) & (sequence < 2)
     packed, padded = torch.ones(1, 1, 12, 8), torch.ones(2, 1, 7, 8)
     masked = counted(lambda: F.scaled_dot_product_attention(packed, packed, packed, mask))
-    declared = counted(lambda: F.scaled_dot_product_attention(padded, padded, padded), options={"valid": {"attention": [3, 5]}})
+    declared = counted(
+        lambda: F.scaled_dot_product_attention(padded, padded, padded),
+        options={"valid": {"attention": [3, 5]}},
+    )
     assert (masked.useful_flops, declared.useful_flops, declared.padding_flops) == (1088, 1088, 2048)
     assert counted(nn.Linear(8, 16), torch.ones(9, 8), options={"valid": {"*": 4}}).useful_flops == 1024
 
@@ -91,14 +98,22 @@ def test_flash_attn_and_flashinfer_entry_points_by_stand_ins(monkeypatch):
     def single_prefill_with_kv_cache(q, k, v, causal=False, kv_layout="NHD"): ...
 
     flash, infer = types.ModuleType("flash_attn"), types.ModuleType("flashinfer")
-    flash.flash_attn_varlen_func, flash.flash_attn_qkvpacked_func = flash_attn_varlen_func, flash_attn_qkvpacked_func
+    flash.flash_attn_varlen_func, flash.flash_attn_qkvpacked_func = (
+        flash_attn_varlen_func,
+        flash_attn_qkvpacked_func,
+    )
     infer.single_prefill_with_kv_cache = single_prefill_with_kv_cache
     for module in (flash, infer):
         monkeypatch.setitem(sys.modules, module.__name__, module)
     rows, offsets = torch.ones(9, 1, 8), torch.tensor([0, 3, 8])
     packed = counted(lambda: flash.flash_attn_varlen_func(rows, rows, rows, offsets, offsets))
     assert (packed.useful_flops, packed.backends) == (1088, ["flash-attn"])
-    assert counted(lambda: flash.flash_attn_qkvpacked_func(torch.ones(1, 4, 3, 1, 8), window_size=(1, 0))).useful_flops == 224
+    assert (
+        counted(
+            lambda: flash.flash_attn_qkvpacked_func(torch.ones(1, 4, 3, 1, 8), window_size=(1, 0))
+        ).useful_flops
+        == 224
+    )
     causal = counted(lambda: infer.single_prefill_with_kv_cache(rows[:2], rows[:4], rows[:4], causal=True))
     assert (causal.useful_flops, causal.backends) == (224, ["flashinfer"])
     assert infer.single_prefill_with_kv_cache is single_prefill_with_kv_cache
@@ -107,7 +122,10 @@ def test_flash_attn_and_flashinfer_entry_points_by_stand_ins(monkeypatch):
 def test_a_replicated_lora_product_is_useful_once():
     model = get_peft_model(nn.Sequential(nn.Linear(8, 4)), LoraConfig(r=2, target_modules=["0"]))
     assert counted(model, torch.ones(5, 8)).by_layer == {"0": 320, "0.lora": 160 + 80}
-    ranks = [counted(model, torch.ones(5, 8), options={"replicated": ["0.lora_A"], "rank": rank, "ranks": 2}) for rank in (0, 1)]
+    ranks = [
+        counted(model, torch.ones(5, 8), options={"replicated": ["0.lora_A"], "rank": rank, "ranks": 2})
+        for rank in (0, 1)
+    ]
     assert [(work.by_layer["0.lora"] - 80, work.redundant_flops) for work in ranks] == [(96, 64), (64, 96)]
 
 
@@ -125,7 +143,10 @@ def test_guided_passes_count_the_same_batched_or_not():
 
 def test_counts_beyond_two_to_the_53_stay_exact():
     with torch.device("meta"):
-        assert counted(torch.mm, torch.ones(999_983, 999_979), torch.ones(999_979, 999_961)).useful_flops == 2 * 999_983 * 999_979 * 999_961
+        assert (
+            counted(torch.mm, torch.ones(999_983, 999_979), torch.ones(999_979, 999_961)).useful_flops
+            == 2 * 999_983 * 999_979 * 999_961
+        )
 
 
 def test_an_unknown_operator_is_named_until_it_has_a_formula():
@@ -164,7 +185,9 @@ def test_every_hook_is_removed_after_an_exception():
 
 def test_compiled_code_is_counted_and_still_compiled_afterwards():
     graphs = []
-    model = torch.compile(nn.Sequential(nn.Linear(8, 16)), backend=lambda graph, _: graphs.append(graph) or graph)
+    model = torch.compile(
+        nn.Sequential(nn.Linear(8, 16)), backend=lambda graph, _: graphs.append(graph) or graph
+    )
     assert (counted(model, torch.ones(4, 8)).by_layer, graphs) == ({"0": 1024}, [])
     model(torch.ones(4, 8))
     assert (counted(model, torch.ones(4, 8)).useful_flops, len(graphs)) == (1024, 1)

@@ -8,7 +8,13 @@ H3 = "run --model small --width 64 --height 64 --text-tokens 9 --output m"
 
 
 def torchrun(ranks):
-    return "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+    return (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    )
 
 
 def rules(result):
@@ -20,12 +26,15 @@ def first_rank(folder):
 
 
 def test_wan_goes_through_run_evaluate_and_compare(flopgate, examples, tmp_path):
-    pair = "run --width 64 --height 64 --attention sdpa-flash --versus attention=sdpa-math --with-capture --output m"
-    result = flopgate(0, pair, examples / "wan.py")
+    pair = "--attention sdpa-flash --versus attention=sdpa-math --with-capture"
+    result = flopgate(0, f"run --width 64 --height 64 {pair} --output m", examples / "wan.py")
     assert result["quality"]["metrics"]["video_latent_rel_l2"] < 1e-4
     assert first_rank(tmp_path / "m/candidate")["dit_calls"] == 8
     evaluation = flopgate(4, "evaluate m/baseline --min-tflops 0 --max-cv 1")
-    assert (evaluation["summary"]["counts"], "recount-complete" in rules(evaluation)) == ("carried_over", True)
+    assert (evaluation["summary"]["counts"], "recount-complete" in rules(evaluation)) == (
+        "carried_over",
+        True,
+    )
     assert flopgate(0, "compare m/baseline m/candidate")["interleaved"]
 
 
@@ -47,7 +56,10 @@ def test_h3_passes_the_exact_audit_as_declared(flopgate, examples, tmp_path, fla
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_h3_passes_the_exact_audit_under_tensor_parallelism(flopgate, examples, tmp_path, ranks):
     result = flopgate(0, f"{H3} --steps 3 --tp {ranks}", *torchrun(ranks), examples / "h3.py")
-    assert (result["summary"]["recount"], len(result["performance"]["rank_median_tflops"])) == ("exact", ranks)
+    assert (result["summary"]["recount"], len(result["performance"]["rank_median_tflops"])) == (
+        "exact",
+        ranks,
+    )
     assert first_rank(tmp_path / "m")["redundant_denoise_flops"] > 0
 
 

@@ -37,7 +37,9 @@ def generate(request):
         for step in request.denoise(range(request.steps), sigmas):
             if not (fault == "replay" and is_timed and step > 0):
                 x = model(x, skip=fault == "cache" and step in (2, 4, 6))
-    assert fault != "compiled" or len(served) < 3 or served[-1] == len(graphs) > 0, "compiled after the warmup"
+    assert fault != "compiled" or len(served) < 3 or served[-1] == len(graphs) > 0, (
+        "compiled after the warmup"
+    )
     if fault == "crash" and is_timed and dist.get_rank() == 1:
         raise MemoryError("rank 1 gave up")
 

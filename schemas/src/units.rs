@@ -8,6 +8,14 @@ pub fn grouped(value: impl ToString) -> String {
     format!("{sign}{}", groups.join(","))
 }
 
+/// At most `length` characters of `text`, with a mark if any were cut.
+pub fn shortened(text: &str, length: usize) -> String {
+    match text.char_indices().nth(length) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
 /// A fraction as a percentage with two decimals.
 pub fn percent(fraction: f64) -> String {
     format!("{:.2}%", fraction * 100.0)

@@ -9,6 +9,7 @@ use flopgate_schemas::contract::{Contract, EngineOptions, Outside, Workload};
 use flopgate_schemas::directory::{self, CAPTURE};
 use flopgate_schemas::policy::{Budgets, Policy};
 use flopgate_schemas::settings::assignment;
+use flopgate_schemas::units::shortened;
 use flopgate_schemas::{Checks, Error, Result};
 use serde_json::{Value, json};
 
@@ -208,7 +209,7 @@ fn validated(launches: &[&Launch], output: &Output) -> Result<u8> {
             shape,
             sampling.num_inference_steps.to_string(),
             sampling.seed.to_string(),
-            request.prompt.chars().take(60).collect(),
+            shortened(&request.prompt, 60),
         ]
     });
     let details = cases()

@@ -50,8 +50,10 @@ pub fn read(path: &Path, range: Option<&str>) -> Outcome<Trace> {
     let export =
         Export(Connection::open_with_flags(std::path::absolute(path)?, OpenFlags::SQLITE_OPEN_READ_ONLY)?);
     let (mut trace, mut strings) = (Trace::default(), HashMap::<i64, String>::new());
-    export
-        .each("StringIds", &["id", "value"], "", |row| Ok(drop(strings.insert(row.get(0)?, row.get(1)?))))?;
+    export.each("StringIds", &["id", "value"], "", |row| {
+        strings.insert(row.get(0)?, row.get(1)?);
+        Ok(())
+    })?;
     let process = |id: Option<i64>| id.unwrap_or(0) >> THREAD_BITS;
 
     let mut names = HashMap::new();

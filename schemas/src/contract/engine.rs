@@ -52,7 +52,7 @@ pub struct EngineOptions {
     /// Type of the matrix inputs [default: fp32 on the CPU, bf16 on CUDA]
     #[arg(long, value_enum, ignore_case = true)]
     pub dtype: Option<Precision>,
-    /// Attention backend: tiled or split-kv on the CPU, cudnn or chunked on CUDA
+    /// Attention backend: tiled or split-kv on the CPU; wgmma, cudnn or chunked on CUDA; or a worker's own
     #[arg(long, value_name = "NAME")]
     pub attention: Option<String>,
     /// Measured requests after the warmup, at least 3 [default: 3]

@@ -25,11 +25,7 @@ impl fmt::Display for Difference {
 
 /// A value as JSON, cut to fit a line.
 pub fn abridged(value: &Value) -> String {
-    let text = value.to_string();
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text,
-    }
+    crate::units::shortened(&value.to_string(), 80)
 }
 
 /// Every differing field below `path`. Key order is ignored, and 1 equals 1.0.

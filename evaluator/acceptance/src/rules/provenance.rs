@@ -53,7 +53,8 @@ fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
         .provenance
         .as_ref()
         .is_some_and(|found| !found.sources_sha256.is_empty() || found.git_head.is_some());
-    if !first.ranks.is_empty() && !(has_kernels && has_sources) {
+    let is_identified = has_kernels && has_sources;
+    if !first.ranks.is_empty() && !is_identified {
         findings.warn(
             first_place,
             "provenance",

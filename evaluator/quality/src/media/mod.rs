@@ -61,9 +61,11 @@ pub struct Sound {
     pub length: usize,
     /// Whether a codec may have added samples at either end.
     pub padded: bool,
-    /// One list a channel; full scale is 1.
-    pub read: Box<dyn Fn(Range<usize>) -> Result<Vec<Vec<f64>>> + Send + Sync>,
+    pub read: Box<dyn Fn(Range<usize>) -> Result<Channels> + Send + Sync>,
 }
+
+/// One list of samples a channel; full scale is 1.
+pub type Channels = Vec<Vec<f64>>;
 
 /// Sound that can be opened once the frames of the same file have all been read.
 pub type LaterSound = Box<dyn FnOnce() -> Result<Sound> + Send>;

@@ -86,7 +86,7 @@ impl Method {
                 self.ssim.describe()
             ));
         }
-        (self.low_frequency && (format.width | format.height) % BLOCK != 0).then(|| {
+        (self.low_frequency && !(format.width | format.height).is_multiple_of(BLOCK)).then(|| {
             format!(
                 "the block correlations need sides that divide by {BLOCK}, not {}×{}",
                 format.width, format.height

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::ops::Range;
 
+use flopgate_schemas::units::shortened;
 use plotters::prelude::*;
 
 use super::printable;
@@ -96,7 +97,7 @@ fn bars(
     labels: &[String],
     values: Range<f64>,
 ) -> Result<(), Box<dyn Error>> {
-    let shorten = |label: &String| printable(label).chars().take(LONGEST_LABEL).collect::<String>();
+    let shorten = |label: &String| shortened(&printable(label), LONGEST_LABEL);
     let (labels, series_count): (Vec<_>, _) = (labels.iter().map(shorten).collect(), chart.series.len());
     let room = 16 + 7 * labels.iter().map(|label| label.chars().count()).max().unwrap_or(0) as u32;
     let height = 46 + labels.len() as u32 * (10 + 13 * series_count as u32);

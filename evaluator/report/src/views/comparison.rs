@@ -1,11 +1,25 @@
 use flopgate_compare::{Comparison, Side};
-use flopgate_schemas::json::abridged;
-use flopgate_schemas::units::{bytes, cv, grouped, percent, seconds, tflops};
+use flopgate_schemas::units::{bytes, cv, grouped, percent, seconds, shortened, tflops};
+use serde_json::Value;
 
 use super::{bars, lines};
 use crate::{Block, Document, Series};
 
 const DIFFERENCES_SHOWN: usize = 24;
+const FIELD_SHOWN: usize = 52;
+const VALUE_SHOWN: usize = 32;
+const DIGEST_SHOWN: usize = 10;
+
+fn value(value: &Value) -> String {
+    match value {
+        Value::Null => "absent".into(),
+        Value::String(text) if text.len() >= 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+            shortened(text, DIGEST_SHOWN)
+        }
+        Value::String(text) => shortened(text, VALUE_SHOWN),
+        other => shortened(&other.to_string(), VALUE_SHOWN),
+    }
+}
 
 /// A candidate against a baseline.
 pub fn comparison(result: &Comparison) -> Document {
@@ -41,11 +55,13 @@ pub fn comparison(result: &Comparison) -> Document {
         document.section("Side by side", side_by_side(result, [a, b]));
         document.section("Stage by stage", stages([a, b]));
     }
-    let rows = result.differences.iter().take(DIFFERENCES_SHOWN).map(|change| {
+    let mut changes: Vec<_> = result.differences.iter().collect();
+    changes.sort_by_key(|change| change.allowed);
+    let rows = changes.into_iter().take(DIFFERENCES_SHOWN).map(|change| {
         [
-            change.field.clone(),
-            abridged(&change.baseline),
-            abridged(&change.candidate),
+            shortened(&change.field, FIELD_SHOWN),
+            value(&change.baseline),
+            value(&change.candidate),
             if change.allowed { "yes" } else { "no" }.into(),
         ]
     });
@@ -77,8 +93,8 @@ fn side_by_side(result: &Comparison, sides: [&Side; 2]) -> Vec<Block> {
             side.output_sha256
                 .iter()
                 .take(3)
-                .map(|digest| digest.chars().take(10).collect())
-                .reduce(|a: String, b| a + " " + &b)
+                .map(|digest| shortened(digest, DIGEST_SHOWN))
+                .reduce(|a, b| a + " " + &b)
         }),
     ];
     let rows = figures.into_iter().filter_map(|(name, figure)| {

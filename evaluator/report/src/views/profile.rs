@@ -1,6 +1,6 @@
 use flopgate_profile::{DeviceProfile, Profile};
 use flopgate_schemas::json::UniqueMap;
-use flopgate_schemas::units::{bytes, percent, seconds};
+use flopgate_schemas::units::{bytes, percent, seconds, shortened};
 
 use super::{bars, known};
 use crate::{Block, Document, Series};
@@ -90,7 +90,7 @@ fn device(device: &DeviceProfile) -> Vec<Block> {
             seconds(kernel.seconds),
             kernel.calls.to_string(),
             kernel.class.clone(),
-            kernel.name.trim_start_matches("void ").chars().take(KERNEL_NAME_SHOWN).collect(),
+            shortened(kernel.name.trim_start_matches("void "), KERNEL_NAME_SHOWN),
         ]
     });
     vec![

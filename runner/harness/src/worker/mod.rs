@@ -73,7 +73,7 @@ impl Worker {
     }
 
     /// Sends one request, and returns the answer with the time until the output existed.
-    fn ask(&mut self, kind: fn(Job<'_>) -> Message<'_>, order: &Order<'_>) -> Result<(Answer, f64)> {
+    fn ask(&mut self, order: &Order<'_>, to_count: bool) -> Result<(Answer, f64)> {
         let scratch = self.process.scratch.path().join("output");
         // The last request's output has been checked by now.
         let _ = fs::remove_dir_all(&scratch);
@@ -83,14 +83,9 @@ impl Worker {
         let h3 = self.h3(order.request)?;
         let sigmas = h3.as_ref().map(|h3| [&h3.schedule.video[..], &h3.schedule.audio[..]]);
         let target_rows = h3.as_ref().map(|h3| h3.canvas.rows(0, 0)).map(|rows| [rows.video, rows.audio]);
+        let job = Job { request: order.request, purpose: order.purpose, sigmas, target_rows, folder };
         let clock = Instant::now();
-        self.process.send(&kind(Job {
-            request: order.request,
-            purpose: order.purpose,
-            sigmas,
-            target_rows,
-            folder,
-        }))?;
+        self.process.send(&if to_count { Message::Count(job) } else { Message::Generate(job) })?;
         let (mut reply, stopped) = self.process.receive(clock)?;
         if matches!(reply, Reply::Finished {}) {
             reply = self.process.receive(clock)?.0;
@@ -247,15 +242,11 @@ impl Engine for Worker {
         if self.identity.declaration.counts != Counts::CarriedOver {
             return Ok(0);
         }
-        self.ask(
-            |job| Message::Count(job),
-            &Order { request, purpose: Purpose::default(), folder: Path::new(".") },
-        )
-        .map(|_| 1)
+        self.ask(&Order { request, purpose: Purpose::default(), folder: Path::new(".") }, true).map(|_| 1)
     }
 
     fn serve(&mut self, order: &Order<'_>) -> Result<Served> {
-        let (answer, seconds) = self.ask(|job| Message::Generate(job), order)?;
+        let (answer, seconds) = self.ask(order, false)?;
         let is_black_box = self.identity.declaration.counts == Counts::None;
         let due = if is_black_box { 0 } else { self.identity.devices.len() };
         if answer.ranks.len() != due {
