@@ -20,10 +20,9 @@ def _unpack(name: str, scratch: Path) -> Path:
 
 
 def evaluate(scratch: Path) -> Iterator[Result]:
-    for name, kind in (("fa", "4 dense steps"), ("cached", "49 cached steps")):
+    for name, kind in (("fa", "4 dense steps"), ("cached", "8 cached steps")):
         record = _unpack(name, scratch)
-        # The interpreter itself, without the start-up hooks of this environment's packages.
-        load = [os.path.realpath(sys.executable), "-c", ONLY_LOAD, *map(str, record.glob("*/run.json"))]
+        load = [sys.executable, "-c", ONLY_LOAD, *map(str, record.glob("*/run.json"))]
         for interface, command in (("", [FLOPGATE]), (", from the wheel", WHEEL)):
             work, ours = f"`evaluate`, TP4, {kind}{interface}", [*command, "evaluate", str(record)]
             yield race(work, ours, "Python, only loading the run.json files", load, rounds=40)

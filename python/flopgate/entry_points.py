@@ -55,7 +55,7 @@ def _window(size: int | None) -> int | None:
 
 def _flash(given: Arguments) -> Attention:
     query = given["q" if "q" in given else "qkv"]
-    key = given["k"] if "k" in given else given.get("kv", query)
+    key = next(given[name] for name in ("k", "kv", "q", "qkv") if name in given)
     offsets = [given.get(f"cu_seqlens_{side}", given.get("cu_seqlens")) for side in "qk"]
     lengths = [(query.size(1), key.size(1))] * query.size(0)
     if offsets[0] is not None and offsets[1] is not None:

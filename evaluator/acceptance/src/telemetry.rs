@@ -20,7 +20,8 @@ pub struct Log {
 impl Log {
     pub fn parse(bytes: &[u8], file: &str) -> Result<Self, Finding> {
         let mut log = Self { samples: Vec::new(), cut_off: false };
-        let lines = bytes.split_inclusive(|&byte| byte == b'\n').zip(1..);
+        let ends = memchr::memchr_iter(b'\n', bytes).map(|at| at + 1).chain([bytes.len()]);
+        let lines = ends.scan(0, |start, end| Some(&bytes[std::mem::replace(start, end)..end])).zip(1..);
         for (line, number) in lines.filter(|(line, _)| !line.trim_ascii().is_empty()) {
             match json::parse(line, file) {
                 Ok(sample) => log.samples.push(sample),

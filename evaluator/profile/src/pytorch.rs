@@ -114,6 +114,8 @@ fn record(event: &Event<'_>, range: Option<&str>, trace: &mut Trace) -> Result<(
 
 /// The value at the start of `bytes` and its length, or `None` if more bytes are needed.
 fn value<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<Option<(T, usize)>, String> {
+    // A number that is cut after its point or its sign would read as malformed, and not as unfinished.
+    let bytes = &bytes[..bytes.iter().rposition(|byte| !b".eE+-".contains(byte)).map_or(0, |last| last + 1)];
     let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
     match values.next() {
         Some(Ok(value)) if values.byte_offset() < bytes.len() => Ok(Some((value, values.byte_offset()))),
@@ -260,4 +262,18 @@ pub fn read(source: impl Read + Send, range: Option<&str>) -> Result<Trace, Stri
     }
     // Reading on to the end lets gzip verify its checksum.
     Reader::piece(&mut reader.source, &mut reader.bytes).map(|_| trace)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_cut_at_any_byte_only_needs_more() {
+        let event = r#"{"name": "é\ud83d\ude00\"", "ts": -1.5e+3, "args": {"x": [0.25E-1, true, null]}},"#;
+        for cut in 0..event.len() {
+            assert!(matches!(value::<Event<'_>>(&event.as_bytes()[..cut]), Ok(None)), "at {cut}");
+        }
+        assert!(matches!(value::<Event<'_>>(event.as_bytes()), Ok(Some(_))));
+    }
 }

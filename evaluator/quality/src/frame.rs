@@ -1,6 +1,10 @@
 //! One decoded picture, as it was stored.
 
 use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use memmap2::Mmap;
 
 /// The longest side accepted. Eight such frames of floats are still only 6 GiB.
 pub const MAX_SIDE: usize = 16_384;
@@ -106,9 +110,33 @@ impl Sample for u8 {}
 impl Sample for u16 {}
 impl Sample for f32 {}
 
+/// Bytes in memory, or mapped from a file, which is several times faster than copying them.
+#[derive(Debug, Clone)]
+pub enum Bytes {
+    Owned(Vec<u8>),
+    Mapped(Arc<Mmap>),
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Mapped(map) => map,
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Owned(bytes)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Samples {
-    U8(Vec<u8>),
+    U8(Bytes),
     U16(Vec<u16>),
     F32(Vec<f32>),
 }
@@ -133,7 +161,7 @@ pub struct Frame {
 
 impl Frame {
     /// A frame from little-endian integers.
-    pub fn from_bytes(format: Format, bytes: Vec<u8>) -> Self {
+    pub fn from_bytes(format: Format, bytes: Bytes) -> Self {
         let samples = match format.depth {
             Depth::Bits(8) => Samples::U8(bytes),
             _ => Samples::U16(bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect()),

@@ -101,13 +101,13 @@ impl Frame {
         let format = self.format;
         let samples = match (format.colour, &self.samples) {
             (Colour::Rgb, _) => return self,
-            (Colour::Gray, Samples::U8(gray)) => Samples::U8(tripled(gray)),
+            (Colour::Gray, Samples::U8(gray)) => Samples::U8(tripled(gray).into()),
             (Colour::Gray, Samples::U16(gray)) => Samples::U16(tripled(gray)),
             (Colour::Gray, Samples::F32(gray)) => Samples::F32(tripled(gray)),
             (Colour::Yuv { matrix, full_range, .. }, samples) => {
                 let conversion = Conversion::new(matrix, full_range, format.depth);
                 dispatch!(Level::new(), _simd => match samples {
-                    Samples::U8(planes) => Samples::U8(convert(planes, format, conversion, |value| value as u8)),
+                    Samples::U8(planes) => Samples::U8(convert(planes, format, conversion, |value| value as u8).into()),
                     Samples::U16(planes) => Samples::U16(convert(planes, format, conversion, |value| value as u16)),
                     Samples::F32(_) => unreachable!("no reader gives float YUV"),
                 })
@@ -124,27 +124,36 @@ impl Frame {
 
 /// As [`Frame::sampled`], for borrowed samples.
 pub fn sample<T: Sample>(samples: &[T], format: Format, stride: usize) -> Vec<[f32; 3]> {
-    let (Format { width, height, .. }, scale) = (format, 255.0 / format.depth.peak());
-    let at = |index: usize| -> f32 { samples[index].into() };
-    let mut pixels = Vec::with_capacity(width.div_ceil(stride) * height.div_ceil(stride));
-    let mut each = |pixel: &dyn Fn(usize, usize) -> [f32; 3]| {
-        for y in (0..height).step_by(stride) {
-            pixels.extend((0..width).step_by(stride).map(|x| pixel(x, y).map(|value| value * scale)));
+    let Format { width, height, .. } = format;
+    // Where each of a pixel's three samples is: its plane's start, the steps down and across, and the subsampling.
+    let places = match format.colour {
+        Colour::Rgb => [0, 1, 2].map(|channel| (channel, 3 * width, 3, [0, 0])),
+        Colour::Gray => [(0, width, 1, [0, 0]); 3],
+        Colour::Yuv { subsampling, .. } => {
+            let [across, down] = format.planes()[1];
+            let chroma = |plane: usize| (width * height + plane * across * down, across, 1, subsampling);
+            [(0, width, 1, [0, 0]), chroma(0), chroma(1)]
         }
     };
-    match format.colour {
-        Colour::Rgb => each(&|x, y| [0, 1, 2].map(|channel| at(3 * (y * width + x) + channel))),
-        Colour::Gray => each(&|x, y| [at(y * width + x); 3]),
-        Colour::Yuv { subsampling: [across, down], matrix, full_range } => {
-            let conversion = Conversion::new(matrix, full_range, format.depth);
-            let [chroma_width, chroma_height] = format.planes()[1];
-            each(&|x, y| {
-                let u = width * height + (y >> down) * chroma_width + (x >> across);
-                let [y, u, v] =
-                    [y * width + x, u, u + chroma_width * chroma_height].map(|index| at(index) as i32);
-                conversion.pixel(y, u, v).map(|value| value as f32)
-            });
+    let columns = width.div_ceil(stride);
+    let mut pixels = vec![[0.0; 3]; columns * height.div_ceil(stride)];
+    for (row, pixels) in pixels.chunks_exact_mut(columns).enumerate() {
+        for (channel, (start, line, step, [across, down])) in places.into_iter().enumerate() {
+            let samples = &samples[start + ((row * stride) >> down) * line..];
+            for (column, pixel) in pixels.iter_mut().enumerate() {
+                pixel[channel] = samples[((column * stride) >> across) * step].into();
+            }
         }
     }
+    if let Colour::Yuv { matrix, full_range, .. } = format.colour {
+        let conversion = Conversion::new(matrix, full_range, format.depth);
+        dispatch!(Level::new(), _simd => for pixel in &mut pixels {
+            // Adding 2^23 leaves a sample in the low bits; a cast would saturate, and not vectorise.
+            let [y, u, v] = pixel.map(|value| ((value + 8_388_608.0).to_bits() & 0xffff) as i32);
+            *pixel = conversion.pixel(y, u, v).map(|value| value as f32);
+        });
+    }
+    let scale = 255.0 / format.depth.peak();
+    pixels.as_flattened_mut().iter_mut().for_each(|value| *value *= scale);
     pixels
 }

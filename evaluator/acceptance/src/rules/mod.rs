@@ -36,6 +36,7 @@ use flopgate_schemas::json::differences;
 use flopgate_schemas::policy::Policy;
 use flopgate_schemas::record::{RankRecord, Run, Step};
 use flopgate_schemas::{Checks, Rule, Severity};
+use rayon::prelude::*;
 use serde_json::Value;
 
 pub use format_version::too_new;
@@ -87,9 +88,18 @@ pub struct Case<'a> {
 
 impl<'a> Case<'a> {
     pub fn check(&self, checks: &mut Checks) {
-        for check in &ALL {
+        let apply = |check: &Check, checks: &mut Checks| {
             (check.run)(self, &mut Findings { rule: &check.rule, checks });
-        }
+        };
+        // The last rule looks at what the others found.
+        let [others @ .., last] = &ALL;
+        let alone = |check| {
+            let mut found = Checks::default();
+            apply(check, &mut found);
+            found
+        };
+        others.par_iter().map(alone).collect::<Vec<_>>().into_iter().for_each(|found| checks.merge(found));
+        apply(last, checks);
     }
 
     /// The warmup and every measured run.

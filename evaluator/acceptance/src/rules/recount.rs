@@ -1,7 +1,8 @@
 use flopgate_counters::Flops;
-use flopgate_counters::h3::Layer;
+use flopgate_counters::h3::{Count, Layer};
 use flopgate_schemas::Rule;
 use flopgate_schemas::record::{LayerCounts, RankRecord};
+use foldhash::HashMap;
 
 use super::{Case, Check, Findings, Place};
 use crate::expectation::{Expectation, merged};
@@ -19,11 +20,23 @@ pub const CHECK: Check = Check {
 
 fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
     let Some(expectation) = case.expectation else { return };
+    let calls = expectation.plan.job().schedule.calls();
+    // Unless the data decides what runs, a rank is due the same in every request.
+    let mut fixed = HashMap::default();
     for (place, run) in case.runs() {
-        if expectation.per_rank {
-            place.ranks(run).for_each(|(place, rank)| compare(case, expectation, place, rank, findings));
-        } else if let Some(all) = merged(&run.ranks) {
-            compare(case, expectation, place, &all, findings);
+        let all = (!expectation.per_rank).then(|| merged(&run.ranks)).flatten();
+        let ranks = place.ranks(run).filter(|_| expectation.per_rank);
+        for (place, rank) in ranks.chain(all.iter().map(|all| (place, all))) {
+            if rank.denoise_steps.len() != calls {
+                findings.equal(place, "denoise_steps (length)", rank.denoise_steps.len(), calls);
+            } else if rank.denoise_workload.cache_algorithm.is_some()
+                || expectation.plan.sparse_call().is_some()
+            {
+                compare(case, expectation, place, rank, &expectation.count(rank), findings);
+            } else {
+                let count = fixed.entry(rank.rank).or_insert_with(|| expectation.count(rank));
+                compare(case, expectation, place, rank, count, findings);
+            }
         }
     }
 }
@@ -33,18 +46,10 @@ fn compare(
     expectation: &Expectation,
     place: Place<'_>,
     rank: &RankRecord,
+    count: &Count,
     findings: &mut Findings<'_>,
 ) {
     let plan = &expectation.plan;
-    if rank.denoise_steps.len() != plan.job().schedule.calls() {
-        return findings.equal(
-            place,
-            "denoise_steps (length)",
-            rank.denoise_steps.len(),
-            plan.job().schedule.calls(),
-        );
-    }
-    let count = expectation.count(rank);
     let planned = || plan.layers().iter().zip(&count.by_layer);
     findings.equal(place, "useful_denoise_flops", rank.useful_denoise_flops.0, count.total().useful);
     for ((place, step), work) in place.steps(rank).zip(&count.by_step) {

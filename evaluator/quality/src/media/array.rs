@@ -9,8 +9,14 @@ use std::sync::Arc;
 
 use flopgate_schemas::tensors::{Tensor, TensorFile};
 use flopgate_schemas::{Error, Result};
+use memmap2::MmapOptions;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use safetensors::Dtype;
+
+use crate::frame::Bytes;
+
+/// Fewer bytes than this are quicker to copy.
+const WORTH_MAPPING: usize = 64 << 10;
 
 /// An open file and its name, for errors.
 #[derive(Debug)]
@@ -28,13 +34,21 @@ impl Stored {
     }
 
     /// Exactly `count` bytes. Nothing is allocated for bytes that the file does not have.
-    pub fn read(&self, offset: u64, count: usize) -> Result<Vec<u8>> {
+    #[allow(unsafe_code)]
+    pub fn read(&self, offset: u64, count: usize) -> Result<Bytes> {
         if offset.saturating_add(count as u64) > self.length {
             return Err(self.malformed("is cut off"));
         }
-        let mut bytes = vec![0; count];
-        self.file.read_exact_at(&mut bytes, offset).map_err(|error| Error::at(&self.path, error))?;
-        Ok(bytes)
+        let bytes = if count < WORTH_MAPPING {
+            let mut bytes = vec![0; count];
+            self.file.read_exact_at(&mut bytes, offset).map(|()| bytes.into())
+        } else {
+            // SAFETY: the map is read-only and inside the file. A file that is cut short while it is
+            // being compared ends the process with a signal, and never with a verdict.
+            let map = unsafe { MmapOptions::new().offset(offset).len(count).map(&self.file) };
+            map.map(|map| Bytes::Mapped(map.into()))
+        };
+        bytes.map_err(|error| Error::at(&self.path, error))
     }
 
     pub fn malformed(&self, cause: impl std::fmt::Display) -> Error {
@@ -63,7 +77,7 @@ impl Array {
         }
         // The header's parser takes exponential time in its nesting; a plain array's has two brackets.
         let length = usize::from(u16::from_le_bytes([prelude[8], prelude[9]]));
-        let header = if prelude.starts_with(b"\x93NUMPY") { stored.read(10, length)? } else { Vec::new() };
+        let header = stored.read(10, if prelude.starts_with(b"\x93NUMPY") { length } else { 0 })?;
         if header.iter().filter(|byte| b"([{".contains(byte)).count() > 4 {
             return Err(stored.malformed("is no plain array of numbers"));
         }
@@ -162,16 +176,17 @@ impl Array {
     }
 
     /// The little-endian bytes of these elements.
-    pub fn bytes(&self, elements: Range<usize>) -> Result<Vec<u8>> {
+    pub fn bytes(&self, elements: Range<usize>) -> Result<Bytes> {
         let width = self.dtype.bitsize() / 8;
-        let mut bytes = match &self.reordered {
-            Some(all) => all[elements.start * width..elements.end * width].to_vec(),
+        let bytes = match &self.reordered {
+            Some(all) => all[elements.start * width..elements.end * width].to_vec().into(),
             None => {
                 self.stored.read(self.offset + (elements.start * width) as u64, elements.len() * width)?
             }
         };
         if self.big_endian {
-            bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
+            let swapped = bytes.chunks_exact(width).flat_map(|element| element.iter().rev());
+            return Ok(swapped.copied().collect::<Vec<_>>().into());
         }
         Ok(bytes)
     }

@@ -11,12 +11,14 @@ use flopgate_schemas::{Error, Result};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use super::read_ahead::ReadAhead;
 use super::y4m::ratio;
 use super::{Media, Pending, Sound, Video, wav};
 use crate::frame::{Colour, Depth, Format, Frame, Matrix};
 
 /// Playlists and concatenations could make ffmpeg open other files or hosts.
 const CONTAINERS: &str = "mov,matroska,avi,mpegts,ogg,flv,nut,ivf,gif,h264,hevc,aac,mp3,flac";
+const READ_AHEAD_BYTES: usize = 16 << 20;
 const LOG: &str = "errors.log";
 const SOUND: &str = "sound.wav";
 
@@ -55,9 +57,10 @@ fn command(program: &str, path: &Path) -> Command {
     let mut input = OsString::from("file:");
     input.push(path);
     let mut command = Command::new(program);
-    command
-        .args(["-v", "error", "-protocol_whitelist", "file", "-format_whitelist", CONTAINERS, "-i"])
-        .arg(input);
+    // Two clips are decoded at once, and more threads than cores only slow them down.
+    let threads = (rayon::current_num_threads() / 2).clamp(1, 16);
+    command.args(["-v", "error", "-threads", &threads.to_string()]);
+    command.args(["-protocol_whitelist", "file", "-format_whitelist", CONTAINERS, "-i"]).arg(input);
     command.stdin(Stdio::null());
     command
 }
@@ -121,6 +124,8 @@ pub fn open(path: &Path) -> Result<Media> {
             "passthrough",
         ]);
         ffmpeg.args([
+            "-threads",
+            "1",
             "-autoscale",
             "0",
             "-enc_time_base",
@@ -227,7 +232,7 @@ impl Decoder {
                 .map_err(|error| Error::at(&self.path, error))?;
             if bytes.len() == format.bytes() {
                 (decoded, is_over) = (decoded + 1, false);
-                return Ok(Some(Box::new(move || Ok(Frame::from_bytes(format, bytes))) as Pending));
+                return Ok(Some(Box::new(move || Ok(Frame::from_bytes(format, bytes.into()))) as Pending));
             }
             self.finish()?;
             match declared_frames {
@@ -239,13 +244,10 @@ impl Decoder {
                 _ => Ok(None),
             }
         };
-        Video {
-            format,
-            fps,
-            declared_frames,
-            float_range: None,
-            frames: Box::new(std::iter::from_fn(move || next().transpose())),
-        }
+        // A thread keeps the pipe empty, so that one clip's decoder never waits for the other's.
+        let depth = (READ_AHEAD_BYTES / format.bytes()).min(4);
+        let frames = Box::new(ReadAhead::new(std::iter::from_fn(move || next().transpose()), depth));
+        Video { format, fps, declared_frames, float_range: None, frames }
     }
 }
 

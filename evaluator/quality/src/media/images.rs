@@ -72,7 +72,7 @@ fn decode(path: &Path) -> Result<Frame> {
     }
     let (width, height) = (picture.width() as usize, picture.height() as usize);
     let (bits, samples) = if picture.color().bytes_per_pixel() == picture.color().channel_count() {
-        (8, Samples::U8(picture.into_rgb8().into_raw()))
+        (8, Samples::U8(picture.into_rgb8().into_raw().into()))
     } else {
         (16, Samples::U16(picture.into_rgb16().into_raw()))
     };

@@ -3,6 +3,7 @@
 mod array;
 mod ffmpeg;
 mod images;
+mod read_ahead;
 mod tensors;
 mod wav;
 mod y4m;

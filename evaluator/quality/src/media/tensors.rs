@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{Array, Media, Sound, Video};
-use crate::frame::{Colour, Depth, Format, Frame, Samples};
+use crate::frame::{Bytes, Colour, Depth, Format, Frame, Samples};
 
 /// H3's rate, for sound in a tensor.
 const DEFAULT_SAMPLE_RATE: u32 = 32_000;
@@ -184,11 +184,11 @@ fn video(array: Array, order: AxisOrder, hints: &Hints) -> Result<Video> {
     Ok(Video { float_range, ..Video::indexed(format, frames, read) })
 }
 
-fn interleave<const WIDTH: usize>(planes: &[Vec<u8>; 3]) -> Vec<u8> {
+fn interleave<const WIDTH: usize>(planes: &[Bytes; 3]) -> Bytes {
     let [red, green, blue] = planes.each_ref().map(|plane| plane.as_chunks::<WIDTH>().0);
     let pixels: Vec<_> =
         red.iter().zip(green).zip(blue).map(|((&red, &green), &blue)| [red, green, blue]).collect();
-    pixels.into_flattened().into_flattened()
+    pixels.into_flattened().into_flattened().into()
 }
 
 /// The narrowest usual range that holds every value. A wider guess would flatter the scores.

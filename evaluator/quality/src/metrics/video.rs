@@ -191,7 +191,7 @@ fn score_pair(frames: [Option<Frame>; 2], method: Option<Method>) -> Scored {
             FrameScore { psnr_db: f64::INFINITY, ssim: 1.0, squared_error: 0.0, absolute_error: 0.0 }
         }
         (Samples::U8(a), Samples::U8(b)) => {
-            dispatch!(Level::new(), simd => score_samples(simd, [a, b], format, method.ssim))
+            dispatch!(Level::new(), simd => score_samples(simd, [a, b].map(|bytes| &bytes[..]), format, method.ssim))
         }
         (Samples::U16(a), Samples::U16(b)) => {
             dispatch!(Level::new(), simd => score_samples(simd, [a, b], format, method.ssim))
@@ -228,7 +228,7 @@ fn score_samples<S: Simd, T: Sample>(
                     }
                     _ => Cow::Borrowed(&samples[start..][..width * height]),
                 });
-                let (ssim, error) = block_ssim::score([&planes[0], &planes[1]], width, peak);
+                let (ssim, error) = block_ssim::score(simd, [&planes[0], &planes[1]], width, peak);
                 (start, weighted, squared) =
                     (start + width * height, weighted + ssim * (width * height) as f64, squared + error);
             }
