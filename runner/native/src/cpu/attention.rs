@@ -10,7 +10,7 @@ use fearless_simd::{Level, dispatch};
 use flopgate_schemas::{Error, Result};
 
 use super::matrix::HostMatrix;
-use super::rows::exp2;
+use super::rows::{exp2, exp2_in_range};
 use crate::device::Matrix;
 
 /// Queries in a tile.
@@ -18,7 +18,7 @@ pub const LANES: usize = 64;
 /// Rows of a product that are held in registers at once.
 const GROUP: usize = 6;
 /// Keys whose scores stay in the first-level cache.
-const KEY_TILE: usize = 8 * GROUP;
+const KEY_TILE: usize = 12 * GROUP;
 /// The most keys in one split.
 const SPLIT: usize = 40 * GROUP;
 
@@ -149,7 +149,13 @@ impl Partial {
         let (highest, mut total) = (self.highest, self.total);
         for row in scores.iter_mut() {
             for lane in 0..LANES {
-                row.0[lane] = exp2((row.0[lane] - highest.0[lane]).max(NEGLIGIBLE));
+                let power = (row.0[lane] - highest.0[lane]).clamp(NEGLIGIBLE, f32::INFINITY);
+                // Every instruction set with wider vectors than SSE's has multiply-adds.
+                row.0[lane] = if S::f32s::LEN > 4 {
+                    exp2_in_range::<true>(power)
+                } else {
+                    exp2_in_range::<false>(power)
+                };
                 total.0[lane] += row.0[lane];
             }
         }

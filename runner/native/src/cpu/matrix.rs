@@ -3,12 +3,17 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gemm::Parallelism;
+use rayon::prelude::*;
 
 use crate::device::{Factor, Matrix, Rows};
 use crate::memory::Usage;
 
 /// Elements in a cache line. Rows that start on one load twice as fast.
 const LINE: usize = 16;
+/// Rows that gemm's kernel takes at once.
+const KERNEL_ROWS: usize = 6;
+/// Each thread repacks the weight, which fewer rows would not repay.
+const FEWEST_ROWS: usize = 8 * KERNEL_ROWS;
 
 /// One rank's allocator. Buffers are reused, because fresh pages cost more than filling them.
 #[derive(Default)]
@@ -87,37 +92,28 @@ impl HostMatrix {
         // A prepared weight is stored transposed, so both kinds of factor are [inputs, outputs].
         let (Factor::Weight(right) | Factor::Plain(right)) = right;
         assert!(left.width() == inputs && at[0] + left.count <= self.shape[0] && at[1] + outputs <= width);
-        let into = self.values_mut()[at[0] * width + at[1]..].as_mut_ptr();
-        let threads = match rayon::current_num_threads() {
-            1 => Parallelism::None,
-            threads => Parallelism::Rayon(threads),
-        };
-        // SAFETY: the assertion keeps all three blocks inside their matrices at these strides, and
-        // `self` is borrowed exclusively, so the result overlaps neither factor.
-        unsafe {
-            let (rows, left, right) = (left.count, left.values().as_ptr(), right.values().as_ptr());
-            gemm::gemm(
-                rows,
-                outputs,
-                inputs,
-                into,
-                1,
-                width as isize,
-                add,
-                left,
-                1,
-                inputs as isize,
-                right,
-                1,
-                outputs as isize,
-                1.0,
-                scale,
-                false,
-                false,
-                false,
-                threads,
-            );
-        }
+        // Each thread takes whole rows, so none waits for another as inside gemm's own parallel product.
+        let share =
+            left.count.div_ceil(rayon::current_num_threads()).next_multiple_of(KERNEL_ROWS).max(FEWEST_ROWS);
+        let into = self.values_mut()[at[0] * width..][..left.count * width].par_chunks_mut(share * width);
+        into.zip(left.values().par_chunks(share * inputs)).for_each(|(into, left)| {
+            let (rows, into, right) =
+                (left.len() / inputs, into[at[1]..].as_mut_ptr(), right.values().as_ptr());
+            let [into_stride, left_stride, right_stride] =
+                [width, inputs, outputs].map(|stride| stride as isize);
+            // SAFETY: the assertion keeps all three blocks inside their matrices at these strides, and
+            // these rows of the result are borrowed exclusively, so they overlap neither factor.
+            #[rustfmt::skip]
+            unsafe {
+                gemm::gemm(
+                    rows, outputs, inputs,
+                    into, 1, into_stride, add,
+                    left.as_ptr(), 1, left_stride,
+                    right, 1, right_stride,
+                    1.0, scale, false, false, false, Parallelism::None,
+                );
+            };
+        });
     }
 }
 
