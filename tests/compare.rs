@@ -93,6 +93,18 @@ fn unusable_or_unmatched_rows_are_rejected_and_a_missing_side_never_passes() {
 }
 
 #[test]
+fn the_order_of_a_file_never_chooses_the_baseline() {
+    let rows = |first: &str, second: &str| {
+        format!("engine,seconds\n{first},12\n{first},12.1\n{second},10\n{second},10.1\n")
+    };
+    of_file("t.csv", rows("fused", "stock"), 1, "--max-regression 0.03");
+    let sandbox = Sandbox::new();
+    sandbox.write("t.csv", rows("new", "old"));
+    sandbox.run("compare t.csv --max-regression 0.03").expect(2, "give --baseline and --candidate");
+    sandbox.json(1, "compare t.csv --max-regression 0.03 --baseline old");
+}
+
+#[test]
 fn noise_and_single_observations_are_inconclusive() {
     let hyperfine = |times: [Value; 2], code: u8| {
         json!({"results": [{"command": "stock", "times": times[0]}, {"command": "fused", "times": times[1], "exit_codes": [code]}]}).to_string()

@@ -3,9 +3,10 @@
 mod audit;
 mod campaign;
 mod compare;
-mod docs;
+mod damage;
 mod engines;
 mod evaluate;
+mod generated;
 mod holes;
 mod mutations;
 mod profile;
@@ -13,4 +14,5 @@ mod quality;
 mod record;
 mod run;
 mod sound;
+mod stored;
 mod support;

@@ -355,13 +355,6 @@ fn sizes_that_a_file_does_not_hold_are_refused_without_allocating() {
     for file in
         ["huge.y4m", "wide.y4m", "huge.npy", "header.npy", "nested.npy", "huge.safetensors", "empty.y4m"]
     {
-        let mut shell = std::process::Command::new("bash");
-        shell.args([
-            "-c",
-            "ulimit -d 262144 -t 5; exec \"$0\" quality $1 $1",
-            env!("CARGO_BIN_EXE_flopgate"),
-            file,
-        ]);
-        Outcome::of(shell.current_dir(sandbox.path("")).env("RAYON_NUM_THREADS", "2")).expect(3, file);
+        sandbox.run_within("-d 262144 -t 5", &format!("quality {file} {file}")).expect(3, file);
     }
 }

@@ -193,10 +193,8 @@ fn a_run_killed_at_any_stage_is_rejected() {
 fn a_write_that_fails_leaves_a_rejected_directory() {
     let sandbox = Sandbox::new();
     // A limit on file size stands in for a full disk: the records fit and the captured frames do not.
-    let script =
-        format!("trap '' XFSZ; ulimit -f 200; exec \"$0\" run --steps 3 {SMALL} --with-capture --output m");
-    let mut shell = std::process::Command::new("bash");
-    Outcome::of(shell.args(["-c", &script, env!("CARGO_BIN_EXE_flopgate")]).current_dir(sandbox.path("")))
+    sandbox
+        .run_within("-f 200", &format!("run --steps 3 {SMALL} --with-capture --output m"))
         .expect(2, "frames.npy");
     assert_eq!(sandbox.read_json("m/run-3/run.json")["request_index"], 3);
     sandbox.run("evaluate m --policy valid").expect(3, "is `failed`");

@@ -54,6 +54,14 @@ impl Sandbox {
         command
     }
 
+    /// As [`Self::run`], after the shell's `ulimit` has been given `limits`.
+    pub fn run_within(&self, limits: &str, line: &str) -> Outcome {
+        let (plain, mut shell) = (self.command(line), Command::new("bash"));
+        shell.args(["-c", &format!("trap '' XFSZ; ulimit {limits}; exec \"$0\" \"$@\"")]);
+        shell.env("RAYON_NUM_THREADS", "2");
+        Outcome::of(shell.arg(plain.get_program()).args(plain.get_args()).current_dir(self.0.path()))
+    }
+
     pub fn run(&self, line: &str) -> Outcome {
         Outcome::of(&mut self.command(line))
     }

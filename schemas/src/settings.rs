@@ -21,6 +21,10 @@ impl<'a> Settings<'a> {
     pub fn read(path: &'a Path) -> Result<Self> {
         let bytes = json::read_bytes(path).map_err(Error::usage)?;
         let table: toml::Table = toml::from_slice(&bytes).map_err(|error| Error::at(path, error))?;
+        // A file that a failed step left empty must not switch every budget off.
+        if table.is_empty() {
+            return Err(Error::at(path, "sets nothing"));
+        }
         Self::from_value(
             path,
             serde_json::to_value(Finite(&table.into())).map_err(|error| Error::at(path, error))?,

@@ -59,7 +59,7 @@ pub struct Compare {
     /// The baseline and the candidate, as measurements or other tools' files; or one file with both
     #[arg(value_name = "PATH", num_args = 1..=2, required = true)]
     paths: Vec<PathBuf>,
-    /// The baseline's name in its file
+    /// The baseline's name in its file [default: of two, the one named baseline, stock, dense or the like]
     #[arg(long, value_name = "NAME")]
     baseline: Option<String>,
     /// The candidate's name in its file

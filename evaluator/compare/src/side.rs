@@ -144,7 +144,7 @@ impl Side {
             self.fault.take().or(bad
                 .map(|time| format!("found a time of {time}; there is no measured request, or it crashed")));
         if let Some(fault) = fault {
-            return Err(USABLE.error(file, &self.name, fault).into());
+            return Err(USABLE.error(file, if self.name == file { "" } else { &self.name }, fault).into());
         }
         (self.population_cv, self.sample_cv) = (population_cv(&self.seconds), sample_cv(&self.seconds));
         self.clips_per_hour = 3600.0 / self.mean_seconds;

@@ -228,6 +228,10 @@ impl<R: Read + Send> Reader<R> {
                     if cut[0] == self.at { guessed? } else { events(bytes, self.at..cut[1], range)? };
                 trace.merge(part)?;
                 self.at = end;
+                // The list has ended, or its next event needs more bytes.
+                if end < cut[1] {
+                    break;
+                }
             }
             let is_closed = bytes.get(self.at) == Some(&b']');
             self.bytes.append(&mut next);

@@ -76,6 +76,6 @@ pub fn parse<'de, T: Deserialize<'de>>(bytes: &'de [u8], file: impl Display) -> 
     };
     // Tracking the path doubles the cost, so only a failed parse is repeated with it.
     let tracked = serde_path_to_error::deserialize::<_, T>(&mut start());
-    let path = tracked.err().map(|error| error.path().to_string()).filter(|path| path != ".");
+    let path = tracked.err().map(|error| error.path().to_string()).filter(|path| path != "." && path != "?");
     Err(Rule::MALFORMED.error(file, path.unwrap_or_default(), error.description(bytes)))
 }

@@ -69,6 +69,14 @@ fn parse_json(path: &Path, text: &str) -> Result<Value> {
     }
 }
 
+/// Which of two results is the baseline. Their order cannot say: a sorted file would turn a loss into a gain.
+fn evident_baseline(pair: &[Side]) -> Option<usize> {
+    const USUAL: [&str; 8] = ["baseline", "base", "stock", "dense", "control", "reference", "before", "main"];
+    let [first, second] = [0, 1].map(|at| USUAL.contains(&&*pair[at].name.trim().to_lowercase()));
+    // hyperfine keeps the order of its command line.
+    (first != second).then_some(usize::from(second)).or((pair[0].source == "hyperfine").then_some(0))
+}
+
 /// The result that is `side` (0 for the baseline) of the comparison. `shared` says that the file holds both.
 pub fn choose(
     path: &Path,
@@ -103,7 +111,10 @@ pub fn choose(
     let position = match (own, found.len()) {
         (Some(name), _) => named(name).filter(|&at| !shared || other.and_then(named) != Some(at)),
         (None, 1) if !shared => Some(0),
-        (None, 2) if shared => Some(other.and_then(named).map_or(side, |taken| 1 - taken)),
+        (None, 2) if shared => match other {
+            Some(name) => named(name).map(|taken| 1 - taken),
+            None => evident_baseline(&found).map(|baseline| baseline ^ side),
+        },
         _ => None,
     };
     let names = list(found.iter().map(|found| &*found.name).collect());
