@@ -15,6 +15,7 @@ demo: build
 	$(FLOPGATE) run --workflow lightx2v-4 --tp 2 --attention split-kv --capture --output $(DEMO)/split-kv > /dev/null
 	$(FLOPGATE) run --workflow lightx2v-4 --tp 2 --attention tiled --reference $(DEMO)/split-kv --output $(DEMO)/tiled --html $(DEMO)/tiled.html
 	$(FLOPGATE) campaign examples/campaign.toml --output $(DEMO)/campaign
+	@echo; echo "The pages are $(DEMO)/tiled.html and $(DEMO)/campaign/campaign.html"
 
 test: tools $(BIN)/pytest
 	cargo test --workspace --locked

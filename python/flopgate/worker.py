@@ -40,7 +40,7 @@ _KERNELS = re.compile(
 
 def _describe(device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
-        return {"name": f"{device.type.upper()} ({torch.get_num_threads()} threads a rank)"}
+        return {"name": f"{device.type.upper()} ({torch.get_num_threads()}-thread ranks)"}
     card = torch.cuda.get_device_properties(device)
     return {"name": card.name, "uuid": str(card.uuid), "memory_bytes": card.total_memory}
 

@@ -32,10 +32,20 @@ impl Explain {
         rules.sort_by_key(|rule| rule.name);
         let Some(asked) = self.rule else {
             let mut document = Document::new("Rules and gates", None);
-            for rule in &rules {
-                document
-                    .section(rule.name, [rule.explanation, rule.help].map(|text| Block::Text(text.into())));
+            document
+                .headline
+                .push("Every name that a report can give. flopgate explain writes this page.".into());
+            let is_metric =
+                |rule: &&Rule| flopgate_quality::METRICS.iter().any(|metric| metric.name == rule.name);
+            let (metrics, others): (Vec<&Rule>, Vec<_>) = rules.iter().partition(is_metric);
+            for rule in others {
+                document.section(rule.name, [rule.explanation, rule.help].map(Block::Prose));
             }
+            let rows = metrics.iter().map(|rule| [rule.name.into(), rule.explanation.into()]);
+            document.section(
+                "Quality metrics",
+                [Block::table(["metric", "meaning"], rows), Block::Prose(metrics[0].help)],
+            );
             return output.emit(&rules, document);
         };
         let folded = |name: &str| name.to_lowercase().replace('_', "-");
@@ -45,7 +55,7 @@ impl Explain {
         })?;
         let mut document = Document::new(rule.name, None);
         document.headline.push(rule.explanation.into());
-        document.section("What to do", [Block::Text(rule.help.into())]);
+        document.section("What to do", [Block::Prose(rule.help)]);
         output.emit(rule, document)
     }
 }

@@ -24,6 +24,8 @@ pub struct Row {
     pub reason: Option<String>,
     /// As configured.
     pub model: Option<String>,
+    /// What was recounted, and whether its weights were seeded.
+    pub architecture: Option<String>,
     /// The H3 workflow.
     pub workflow: Option<String>,
     /// Ranks.
@@ -114,6 +116,7 @@ impl Row {
             .collect();
         Self {
             model: Some(run.config.model.clone()),
+            architecture: Some(summary.model.to_string()),
             workflow: summary.workflow.map(String::from),
             tp: Some(ranks.into()),
             attention: rank.map(|rank| rank.denoise_workload.actual_backends.join(" + ")),

@@ -23,6 +23,12 @@ pub struct Side {
     pub name: String,
     /// The kind of file.
     pub source: &'static str,
+    /// Of a measurement: the architecture that was recounted, and whether its weights were seeded.
+    pub model: Option<String>,
+    /// Of a measurement: the shape and the seed.
+    pub request: Option<String>,
+    /// Of a measurement: the ranks, their device and the type of their products.
+    pub hardware: Option<String>,
     /// Where the clock starts and stops.
     pub boundary: String,
     /// The measured requests; empty if the file has only an aggregate.
@@ -116,6 +122,9 @@ impl Side {
         Ok(Self {
             name: name.into(),
             source: "measurement",
+            model: Some(summary.model.to_string()),
+            request: Some(first.request.sampling.to_string()),
+            hardware: Some(first.hardware()),
             boundary: stage.map_or(clock.into(), |stage| format!("the stage {stage}")),
             seconds,
             useful_tflops: Some(range(&performance.rank_median_tflops).0).filter(|rate| rate.is_finite()),

@@ -36,6 +36,8 @@ pub struct Section {
 pub enum Block {
     /// A paragraph.
     Text(String),
+    /// A paragraph of flopgate's own, in which backticks mark code.
+    Prose(&'static str),
     /// A bulleted list.
     List(Vec<String>),
     /// Labelled values.

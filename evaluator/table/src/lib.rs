@@ -24,7 +24,7 @@ fn frame(campaign: &Campaign, text: fn(&str) -> String) -> PolarsResult<DataFram
             $(columns.push(Column::new(stringify!($field).into(), rows.iter().map(|row| row.$field.as_ref().map($convert)).collect::<Vec<_>>()));)*
         };
     }
-    add!(model, workflow, attention, shape, hardware => |value| text(value));
+    add!(model, architecture, workflow, attention, shape, hardware => |value| text(value));
     add!(tp, calls, peak_bytes => |value| *value);
     add!(denoise_seconds, request_seconds, population_cv, useful_tflops, mfu, energy_joules => |value| *value);
     add!(attention_tflop, projection_tflop, fitted_seconds => |value| *value);

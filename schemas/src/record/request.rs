@@ -1,5 +1,7 @@
 //! What was asked for: the engine's configuration and the request.
 
+use std::fmt;
+
 use flopgate_counters::h3::{Canvas, Reference, Task};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -127,6 +129,12 @@ impl Sampling {
             Some(seconds) => (seconds * f64::from(self.fps)).round_ties_even() as u64,
             None => self.num_frames.into(),
         }
+    }
+}
+
+impl fmt::Display for Sampling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}×{}, {} frames, seed {}", self.width, self.height, self.requested_frames(), self.seed)
     }
 }
 

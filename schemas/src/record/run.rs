@@ -88,6 +88,17 @@ impl Run {
         self.ranks.iter().filter_map(|rank| rank.peak_allocated_bytes).max().or_else(reported)
     }
 
+    /// The ranks, their device and the type of their products, as far as they are recorded.
+    pub fn hardware(&self) -> String {
+        let ranks = self.config.tensor_parallel_size;
+        let parts = [
+            Some(format!("{ranks} rank{}", if ranks == 1 { "" } else { "s" })),
+            self.devices.first().map(|device| device.name.clone()),
+            self.config.dtype.clone(),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
     /// The health of the output, with its JSON path.
     pub fn quality(&self) -> Option<(String, &MediaHealth)> {
         let mut ranks = self.ranks.iter().enumerate();

@@ -44,6 +44,9 @@ fn block(block: &Block) -> Markup {
     html! {
         @match block {
             Block::Text(text) => p { (printable(text)) },
+            Block::Prose(text) => p { @for (index, part) in text.split('`').enumerate() {
+                @if index % 2 == 0 { (part) } @else { code { (part) } }
+            } },
             Block::List(items) => ul { @for item in items { li { (printable(item)) } } },
             Block::Facts(facts) => dl { @for (label, value) in facts { dt { (printable(label)) } dd { (printable(value)) } } },
             Block::Command(command) => pre { code { (printable(command)) } },

@@ -24,6 +24,7 @@ pub fn markdown(document: &Document) -> String {
 fn block(block: &Block) -> String {
     let lines: Vec<String> = match block {
         Block::Text(text) => vec![escape(text)],
+        Block::Prose(text) => vec![(*text).into()],
         Block::List(items) => items.iter().map(|item| format!("- {}", escape(item))).collect(),
         Block::Facts(facts) => {
             facts.iter().map(|(label, value)| format!("- **{}:** {}", escape(label), escape(value))).collect()
@@ -53,8 +54,16 @@ fn row(cells: &[String]) -> String {
 
 fn escape(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
-    for (position, c) in printable(text.trim_start()).chars().enumerate() {
-        if "\\`*_[]<>|&~#$".contains(c) || position == 0 && "-+=".contains(c) {
+    let chars: Vec<_> = printable(text.trim_start()).chars().collect();
+    for (position, &c) in chars.iter().enumerate() {
+        // An underscore inside a word marks nothing.
+        let is_inside = || {
+            position > 0
+                && [position - 1, position + 1]
+                    .iter()
+                    .all(|&at| chars.get(at).is_some_and(|c| c.is_alphanumeric()))
+        };
+        if "\\`*[]<>|&~#$".contains(c) || c == '_' && !is_inside() || position == 0 && "-+=".contains(c) {
             out.push('\\');
         }
         out.push(c);

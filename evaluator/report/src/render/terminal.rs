@@ -38,6 +38,7 @@ pub fn terminal(document: &Document) -> String {
 fn block(block: &Block) -> String {
     match block {
         Block::Text(text) | Block::Command(text) => printable(text),
+        Block::Prose(text) => (*text).into(),
         Block::List(items) => {
             items.iter().map(|item| format!("- {}", printable(item))).collect::<Vec<_>>().join("\n")
         }

@@ -1,13 +1,15 @@
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use flopgate_campaign::{Campaign, Row};
 use flopgate_schemas::units::{bytes, percent, seconds};
 
-use super::bars;
+use super::{bars, known};
 use crate::{Block, Document, Series};
 
 /// More bars than this are no longer a picture.
 const MOST_BARS: usize = 60;
+const MOST_FACTS: usize = 8;
 
 fn short_name(row: &Row) -> String {
     Path::new(&row.measurement)
@@ -72,6 +74,12 @@ pub fn campaign(title: &str, result: &Campaign) -> Document {
             [series("measured", |row| row.denoise_seconds)].into_iter().chain(fitted),
         ));
     }
+    let distinct = |fact: fn(&Row) -> &Option<String>| {
+        let values: BTreeSet<_> = result.rows.iter().filter_map(|row| fact(row).clone()).collect();
+        values.into_iter().take(MOST_FACTS).reduce(|list, value| list + "; " + &value)
+    };
+    let facts = [("models", distinct(|row| &row.architecture)), ("hardware", distinct(|row| &row.hardware))];
+    document.section("What ran", facts.iter().any(|fact| fact.1.is_some()).then(|| known(facts)));
     document.section("Cells", blocks);
     let reasons: Vec<_> = result
         .rows

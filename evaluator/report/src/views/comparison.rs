@@ -2,7 +2,7 @@ use flopgate_compare::{Comparison, Side};
 use flopgate_schemas::units::{bytes, cv, grouped, percent, seconds, shortened, tflops};
 use serde_json::Value;
 
-use super::{bars, lines};
+use super::{bars, known, lines};
 use crate::{Block, Document, Series};
 
 const DIFFERENCES_SHOWN: usize = 24;
@@ -52,6 +52,17 @@ pub fn comparison(result: &Comparison) -> Document {
             }
             None => Some("A side is one observation, so there is no interval.".into()),
         });
+        let both = |fact: fn(&Side) -> &Option<String>| match (fact(a), fact(b)) {
+            (Some(before), Some(after)) if before != after => Some(format!("{before} → {after}")),
+            (before, after) => before.clone().or(after.clone()),
+        };
+        let facts = [
+            ("model", both(|side| &side.model)),
+            ("request", both(|side| &side.request)),
+            ("hardware", both(|side| &side.hardware)),
+            ("policy", Some(result.policy.candidate_policy.name.clone())),
+        ];
+        document.section("What ran", [known(facts)]);
         document.section("Side by side", side_by_side(result, [a, b]));
         document.section("Stage by stage", stages([a, b]));
     }
@@ -116,8 +127,8 @@ fn side_by_side(result: &Comparison, sides: [&Side; 2]) -> Vec<Block> {
         .map(|(side, role)| Series::indexed(role, side.seconds.iter().copied()));
     vec![
         Block::table(["", "baseline", "candidate"], rows),
+        lines("Seconds by measured request", "request, from 0", samples),
         Block::Text(format!("The clock covers {}. {order}{pairs}", sides[0].boundary)),
-        lines("Seconds by measured request", "request", samples),
     ]
 }
 

@@ -54,38 +54,21 @@ pub fn evaluation(result: &Evaluation) -> Document {
 }
 
 fn what_ran(run: &Run, summary: &Summary) -> Block {
-    let (config, sampling) = (&run.config, &run.request.sampling);
     let workload = run.ranks.first().map(|rank| &rank.denoise_workload);
     let schedule = [
         summary.workflow.map(String::from),
         run.ranks.first().map(|rank| format!("{} calls", rank.dit_calls)),
         summary.rows.map(|rows| format!("{} rows", grouped(rows.used()))),
     ];
-    let hardware = [
-        Some(format!("{} ranks", config.tensor_parallel_size).replace("1 ranks", "1 rank")),
-        run.devices.first().map(|device| device.name.clone()),
-        config.dtype.clone(),
-    ];
-    let join = |parts: [Option<String>; 3]| {
-        Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
-    };
+    let schedule = schedule.into_iter().flatten().reduce(|list, part| list + ", " + &part);
     let hits = run
         .ranks
         .first()
         .map_or(0, |rank| rank.denoise_steps.iter().filter(|step| step.cache_hits > 0).count());
     known([
         ("model", Some(summary.model.to_string())),
-        (
-            "request",
-            Some(format!(
-                "{}×{}, {} frames, seed {}",
-                sampling.width,
-                sampling.height,
-                sampling.requested_frames(),
-                sampling.seed
-            )),
-        ),
-        ("schedule", join(schedule)),
+        ("request", Some(run.request.sampling.to_string())),
+        ("schedule", schedule),
         (
             "attention",
             workload.map(|workload| {
@@ -99,7 +82,7 @@ fn what_ran(run: &Run, summary: &Summary) -> Block {
                 .map(|cache| format!("{cache}, {hits} hits in the first run")),
         ),
         ("prompt caches", run.declaration.as_ref().map(|declared| declared.cache_condition.clone())),
-        ("hardware", join(hardware)),
+        ("hardware", Some(run.hardware())),
         (
             "counts",
             (summary.counts == Counts::CarriedOver)

@@ -1,0 +1,43 @@
+# Gates a pull request against its base commit on a runner with a GPU. Copy it to .github/workflows/.
+# `engine.py` is your worker; see docs/engines.md. Do not let forks run code on your own runner.
+name: flopgate
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    if: github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: [self-hosted, gpu]
+    env:
+      # Pin flopgate to a commit, or name a wheel that you built from it.
+      FLOPGATE_SOURCE: ${{ vars.FLOPGATE_SOURCE }}
+      RESULTS: ${{ github.workspace }}/results-${{ github.run_id }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ github.event.pull_request.base.sha }}
+          path: baseline
+      - uses: actions/checkout@v4
+        with:
+          path: candidate
+      - run: pip install "$FLOPGATE_SOURCE"
+
+      - name: Measure both commits
+        run: |
+          for side in baseline candidate; do
+            (cd "$side" && flopgate run --device cuda --runs 5 --with-capture --output "$RESULTS/$side" -- python engine.py)
+          done
+
+      # The pull request must not choose the limits that judge it, so they come from the base commit.
+      - name: Compare
+        run: >
+          flopgate compare "$RESULTS/baseline" "$RESULTS/candidate" --policy baseline/flopgate-policy.toml
+          --html "$RESULTS/report.html" --format markdown >> "$GITHUB_STEP_SUMMARY"
+
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: flopgate
+          path: ${{ env.RESULTS }}
