@@ -174,6 +174,14 @@ fn each_dialect_is_timed_inspected_and_labelled_modelled() {
         sandbox.read_json("vllm-omni/run-1/run.json")["opaque"]["stage_seconds"],
         json!({"denoise": 1e-6, "queue_wait": 2e-6})
     );
+    // The server tells a picture from a clip by the part's type.
+    let (url, seen) = mock(clip(&sandbox, 22), json!({}));
+    sandbox.write("first.PNG", "pixels");
+    let mut run = sandbox.command(&format!("run --url {url} {H3} --image first.PNG --output keyframe"));
+    Outcome::of(run.env("NO_PROXY", "127.0.0.1")).expect(0, "");
+    let part = "name=\"input_reference\"; filename=\"keyframe\"\r\nContent-Type: image/png\r\n\r\npixels";
+    assert!(seen.lock().unwrap()[1].contains(part), "{seen:?}");
+
     let (url, _) = mock(clip(&sandbox, 12), json!({}));
     Outcome::of(
         sandbox.command(&format!("run --url {url} {H3} --output short")).env("NO_PROXY", "127.0.0.1"),

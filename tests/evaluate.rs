@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::record::{Record, count, remove, unpack};
+use crate::record::{Record, clear_redundant, count, map_layers, remove, unpack};
 use crate::support::{Sandbox, assert_near, has_finding, items};
 
 fn published() -> Sandbox {
@@ -229,6 +229,34 @@ fn keyframes_and_references_are_recounted_within_the_requests_bounds() {
 }
 
 #[test]
+fn sequence_parallel_ranks_are_recounted_in_total() {
+    let sandbox = Sandbox::new();
+    let [whole, mut split] = [1, 2].map(|ranks| {
+        sandbox.json(0, &format!("run --output tp{ranks} --tp {ranks} --steps 3 --width 64 --height 64"));
+        Record::read(&sandbox, &format!("tp{ranks}"))
+    });
+    // The first rank owns a quarter of the rows, and the second the rest.
+    let share = |index: usize, flops: &Value| [count(flops) / 4, count(flops) - count(flops) / 4][index];
+    let all = &whole.runs[1]["ranks"][0];
+    split.each_rank(|rank| {
+        let index = count(&rank["rank"]) as usize;
+        clear_redundant(rank);
+        rank["denoise_flops_by_layer"] = all["denoise_flops_by_layer"].clone();
+        map_layers(rank, |name, _| share(index, &all["denoise_flops_by_layer"][name]));
+        for (step, own) in items(&mut rank["denoise_steps"]).enumerate() {
+            own["useful_flops"] = share(index, &all["denoise_steps"][step]["useful_flops"]).into();
+        }
+    });
+    assert!(has_finding(&split.judge(3, "evaluate m --policy valid"), "recount", "error"));
+    split.set("*/declaration/parallel_layout", json!("sequence"));
+    assert_eq!(split.judge(0, "evaluate m --policy valid")["summary"]["recount"], "total");
+    split.judge(0, "audit m");
+    split.each_run(|run| map_layers(&mut run["ranks"][0], |_, flops| 4 * flops));
+    assert!(has_finding(&split.judge(3, "evaluate m --policy valid"), "recount", "error"));
+    assert!(has_finding(&split.judge(3, "audit m"), "unexplained-work", "error"));
+}
+
+#[test]
 fn an_unknown_model_does_not_escape_the_audit() {
     let sandbox = Sandbox::new();
     sandbox.json(0, "run --output m --steps 3 --width 64 --height 64");
@@ -243,7 +271,6 @@ fn an_unknown_model_does_not_escape_the_audit() {
         "recount-complete",
         "error"
     ));
-    items(&mut record.runs[2]["ranks"])
-        .for_each(|rank| crate::record::map_layers(rank, |_, flops| 2 * flops));
+    items(&mut record.runs[2]["ranks"]).for_each(|rank| map_layers(rank, |_, flops| 2 * flops));
     assert!(has_finding(&record.judge(3, "evaluate m --policy valid"), "same-work", "error"));
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use half::slice::HalfFloatSliceExt;
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors};
@@ -32,13 +33,13 @@ pub struct Tensor<'a> {
 impl Tensor<'_> {
     /// The elements, unless their type is complex or narrower than 16-bit floats.
     pub fn values(&self) -> Option<Vec<f64>> {
-        fn decode<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f64) -> Vec<f64> {
+        fn decode<const N: usize, T>(bytes: &[u8], value: impl Fn([u8; N]) -> T) -> Vec<T> {
             bytes.as_chunks().0.iter().map(|&element| value(element)).collect()
         }
         Some(match self.dtype {
             Dtype::F64 => decode(self.bytes, f64::from_le_bytes),
             Dtype::F32 => decode(self.bytes, |bytes| f32::from_le_bytes(bytes).into()),
-            Dtype::F16 => decode(self.bytes, |bytes| half::f16::from_le_bytes(bytes).into()),
+            Dtype::F16 => decode(self.bytes, half::f16::from_le_bytes).to_f64_vec(),
             Dtype::BF16 => decode(self.bytes, |bytes| half::bf16::from_le_bytes(bytes).into()),
             Dtype::I64 => decode(self.bytes, |bytes| i64::from_le_bytes(bytes) as f64),
             Dtype::I32 => decode(self.bytes, |bytes| i32::from_le_bytes(bytes).into()),

@@ -82,6 +82,7 @@ pub struct Comparison {
     /// Whether every sample and element is the same, and finite.
     pub identical: bool,
     /// By name. Null stands for infinity, as in the PSNR of identical frames, or for NaN.
+    #[schemars(with = "std::collections::BTreeMap<String, Option<f64>>")]
     pub metrics: Metrics,
     /// The limits, with the SSIM variant that was used.
     pub thresholds: Thresholds,

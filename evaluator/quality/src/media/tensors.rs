@@ -177,7 +177,7 @@ fn video(array: Array, order: AxisOrder, hints: &Hints) -> Result<Video> {
         let mut scaled = Vec::with_capacity(colours * pixels);
         for bytes in bytes.chunks(element << 12) {
             let values = flopgate_schemas::tensors::Tensor { dtype: array.dtype, shape: &[], bytes }.values();
-            scaled.extend(values.into_iter().flatten().map(|value| ((value - black) / span) as f32));
+            scaled.extend(values.unwrap_or_default().iter().map(|value| ((value - black) / span) as f32));
         }
         Ok(Frame { format, samples: Samples::F32(scaled) })
     };
@@ -195,8 +195,14 @@ fn interleave<const WIDTH: usize>(planes: &[Bytes; 3]) -> Bytes {
 fn float_range(array: &Array) -> Result<FloatRange> {
     let widen = |(low, high): (f64, f64), (least, most): (f64, f64)| (low.min(least), high.max(most));
     let extremes = array.pieces().into_par_iter().map(|piece| {
-        let finite = array.values(piece)?.into_iter().filter(|value| value.is_finite());
-        Ok(finite.map(|value| (value, value)).fold((0.0, 0.0), widen))
+        // New extremes are rare, so a branch is quicker than a chain of minima.
+        let mut range = (0.0, 0.0);
+        for value in array.values(piece)? {
+            if (value < range.0 || value > range.1) && value.is_finite() {
+                range = widen(range, (value, value));
+            }
+        }
+        Ok(range)
     });
     let found: Result<_> = extremes.try_reduce(|| (0.0, 0.0), |a, b| Ok(widen(a, b)));
     match found? {

@@ -24,8 +24,10 @@ pub struct Levels {
     /// Its length.
     pub seconds: f64,
     /// The largest magnitude; full scale is 1, and overshoot is kept.
+    #[schemars(with = "Option<f64>")]
     pub peak: f64,
     /// Over all samples and channels; null if any sample is not finite.
+    #[schemars(with = "Option<f64>")]
     pub rms: f64,
     /// The share of samples at or beyond full scale.
     pub clipped_share: f64,
