@@ -4,10 +4,11 @@ Importing this needs no torch; using `count`, `register`, `connect` or `serve` d
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 from ._native import VERSION as __version__
 
+# Importing `typing` for this would make every command start a fifth more slowly.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .counter import Counter as count
     from .operators import register
@@ -26,7 +27,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'flopgate' has no attribute {name!r}")
     module, attribute = _HOMES[name]
