@@ -31,7 +31,7 @@ fn a_campaign_runs_resumes_and_never_passes_a_missing_cell() {
     assert_eq!(statuses(&sandbox.json(3, "campaign c.toml out")), ["passed", "rejected", "passed"]);
     sandbox.json(0, "campaign c.toml --output out");
     assert_eq!(sandbox.read(&format!("{kept}/run-1/run.json")), finished);
-    assert!(sandbox.path("out/.interrupted/fasth3_tp2_64x64x22-1/run-3/run.json").exists());
+    assert!(sandbox.path("out/.replaced/fasth3_tp2_64x64x22-1/run-3/run.json").exists());
 
     // Cells are recognised by what ran, never by a folder's name alone.
     std::fs::rename(sandbox.path(cut), sandbox.path("elsewhere")).unwrap();
@@ -42,6 +42,38 @@ fn a_campaign_runs_resumes_and_never_passes_a_missing_cell() {
     sandbox.json(4, "campaign empty");
     sandbox.write("typo.toml", MATRIX.replace("tp = [", "ranks = [").replace("tp = 2", ""));
     sandbox.run("campaign typo.toml --output other").expect(2, "unknown key `ranks`");
+}
+
+#[test]
+fn only_the_very_configuration_covers_a_cell() {
+    let sandbox = Sandbox::new();
+    let campaign = |keys: &str, matrix: &str, code, line: &str| {
+        sandbox.write("c.toml", format!("width = 32\nheight = 32\n{keys}\n[matrix]\n{matrix}"));
+        sandbox.json(code, &format!("campaign c.toml {line}"))
+    };
+    sandbox.json(0, "run --width 32 --height 32 --workflow lightx2v-4 --merge-adapter --text-once --output all/merged");
+    sandbox.json(0, "run --width 32 --height 32 --steps 2 --output all/short");
+    let switches = "merge_adapter = [false, true]\ntext_once = [false, true]";
+    let result = campaign("workflow = 'lightx2v-4'", switches, 4, "all ./all");
+    assert_eq!(statuses(&result), ["missing", "missing", "missing", "passed"]);
+    assert_eq!(result["rows"].as_array().unwrap().len(), 2);
+    campaign("", "workflow = ['base']", 4, "all");
+    campaign("steps = 2", "workflow = ['base']", 0, "all");
+    for other in ["audio_shift = 5", "runs = 4", "ref = ['image:64x64']", "cache = 'first-block'"] {
+        campaign(&format!("steps = 2\n{other}"), "workflow = ['base']", 4, "all");
+        // An edit replaces the measurement, and the old one is kept.
+        campaign(&format!("steps = 2\n{other}"), "workflow = ['base']", 0, "--output out");
+    }
+    assert!(sandbox.path("out/.replaced/base-3/contract.json").exists());
+    let every_kind = "workflow = ['lightx2v-4', 'fasth3']\nmerge_adapter = [false, true]\nbackend = ['auto', 'split-kv']";
+    campaign("", every_kind, 0, "--output kinds");
+    campaign("workflow = 'lightx2v-4'\nsteps = 5", "lora_scale = [0.0, 1.0]", 0, "--output scales");
+    campaign("steps = 2\nmax_memory_gib = 1e-9", "workflow = ['base']", 1, "all --policy valid");
+
+    // A measurement is not overlooked for a stray record, or for being a link.
+    std::os::unix::fs::symlink(sandbox.path("out/base"), sandbox.path("all/linked")).unwrap();
+    sandbox.write("all/short/run.json", "{}");
+    assert_eq!(sandbox.json(0, "campaign all")["rows"].as_array().unwrap().len(), 3);
 }
 
 const HOSTILE: &str = "=1+1 <img src=x onerror=\"document.title='run'\"> [a](http://b) @you | \u{1b}[2J";

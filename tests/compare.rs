@@ -269,3 +269,71 @@ fn two_engines_take_turns_and_a_quality_failure_says_what_would_hold() {
     std::fs::rename(sandbox.path("pair/candidate/capture"), sandbox.path("cached/capture")).unwrap();
     sandbox.run("compare pair/baseline cached --allow cache").expect(3, "capture/run.json");
 }
+
+#[test]
+fn a_table_is_never_read_by_a_guess() {
+    let table = |header: &str, cells: [&str; 4]| {
+        let rows = ["stock", "stock", "fused", "fused"].iter().zip(cells).map(|(name, cells)| format!("{name};{cells}\n"));
+        format!("engine;{header}\n{}", rows.collect::<String>())
+    };
+    for (header, cells, code, text) in [
+        ("latency_ms", ["990", "991", "1.250", "1.251"], 3, "can be read as two"),
+        ("latency_ms", ["990", "991", "1,250", "1,251"], 3, "can be read as two"),
+        ("seconds", ["12", "12", "9,875", "9,876"], 0, "9.87"),
+        ("duration;inference_time_s", ["5;60", "5;61", "5;90", "5;91"], 1, "90.5"),
+        ("duration;took", ["5;60", "5;61", "5;90", "5;91"], 3, "--time-column"),
+        ("time;elapsed_s", ["1792220458;60", "1792220459;61", "1792220460;90", "1792220461;91"], 1, "90.5"),
+        ("seconds;latency", ["4;60", "4;61", "4;90", "4;91"], 3, "`seconds` or `latency`"),
+        ("Time (minutes)", ["2", "2", "1", "1"], 0, "120.0"),
+        ("seconds;status", ["9;OK", "9;200", "1;completed", "1;killed"], 3, "killed"),
+        ("seconds;error", ["9;", "9;None", "1;", "1;out of memory"], 3, "out of memory"),
+        ("seconds;success;ok", ["9;1;1", "9;1;1", "1;1;1", "1;1;0"], 3, "line 5 is a failed request"),
+        ("seconds;exit_code", ["9;0.0", "9;0.0", "1;0.0", "1;0.0"], 0, ""),
+        ("seconds;num_steps", ["9;50", "9;50", "1;4", "1;4"], 3, "--allow steps"),
+        ("seconds;tile", ["9;64", "9;64", "1;128", "1;128"], 0, "column.tile"),
+        ("seconds;measured", ["99;", "5;x", "9;", "6;x"], 4, "5.000 s"),
+        ("seconds;measured", ["99;no", "5;yes", "9;", "6;yes"], 3, "`measured` is blank"),
+        ("seconds;kind;phase", ["99;a;warmup", "5;a;run", "9;a;warmup", "6;a;run"], 4, "5.000 s"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("t.csv", table(header, cells));
+        sandbox.run("compare t.csv --max-regression 0.03").expect(code, text);
+    }
+}
+
+#[test]
+fn a_choice_or_a_requirement_is_never_dropped() {
+    let sandbox = Sandbox::new();
+    let rows = "stock,short,10\nfused,short,12\nstock,long,100\nfused,long,60\n";
+    sandbox.write("cases.csv", format!("engine,case,seconds\n{rows}{rows}"));
+    sandbox.write("t.csv", LONG_CLIPS);
+    sandbox.write("same.toml", "same = ['Git-Head']");
+    sandbox.write("typo.toml", "same = ['kernel']");
+    sandbox.write("model.toml", "base = 'valid'\nmodel = 'small'\nrequire_recount = true\nmax_regression = 0.1");
+    let mut record = Record::fixture("control");
+    record.write(&sandbox, "a");
+    record.set("*/provenance/git_head", "0123".into());
+    record.set("*/config/vsa_topk", 32.into());
+    record.write(&sandbox, "b");
+    for (line, code, text) in [
+        ("compare cases.csv --case Short --max-regression 0.03", 1, "12.000 s"),
+        ("compare cases.csv --case tall", 2, "`short`, `long`"),
+        ("compare t.csv --case short", 2, "names no workloads"),
+        ("compare t.csv --policy model.toml", 2, "is no measurement"),
+        ("compare a b", 0, ""),
+        ("compare a b --case short", 2, "another tool's file"),
+        ("compare a b --policy same.toml", 3, "provenance.git_head"),
+        ("compare a b --policy typo.toml", 2, "`kernel`"),
+        ("compare a b --policy model.toml", 3, "[recount]"),
+        ("compare a b --policy acceptance", 1, "min-tflops"),
+        ("compare a b --min psnr_db=40", 4, "captures-present"),
+        ("compare a b --preset nowhere", 2, "nowhere"),
+        ("evaluate a --preset exact", 2, "--reference"),
+        ("run --min psnr_db=40 --output m", 2, "--reference"),
+    ] {
+        sandbox.run(line).expect(code, text);
+    }
+    let job = "run --steps 3 --width 64 --height 64 --text-once --versus text_once=false --allow declaration";
+    let result = sandbox.json(0, &format!("{job} --min psnr_db=20 --output pair"));
+    assert!(result["differences"].to_string().contains("text_path") && result["quality"].is_object());
+}

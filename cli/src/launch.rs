@@ -107,10 +107,10 @@ impl Launch {
             {
                 Err(Error::usage("--gpus needs --device cuda"))
             }
-            _ if !outside.gpus.is_empty() && outside.no_lease => Lease::unlocked(&outside.gpus),
+            _ if !outside.gpus.is_empty() && !outside.leases() => Lease::unlocked(&outside.gpus),
             _ if !outside.gpus.is_empty() => Lease::of(&outside.gpus),
             Kind::Native(_) | Kind::Worker(_) if self.contract.engine.device == Some(DeviceKind::Cuda) => {
-                Lease::of_free_group(self.config().tensor_parallel_size, !outside.no_lease)
+                Lease::of_free_group(self.config().tensor_parallel_size, outside.leases())
             }
             _ => Ok(Lease::default()),
         }
@@ -154,7 +154,7 @@ impl Launch {
                     })?;
                     // A worker that chose its own cards gets its lease now that it has named them.
                     let used: Vec<_> = session.cards().iter().map(|card| card.index).collect();
-                    if lease.cards.is_empty() && !used.is_empty() && !outside.no_lease {
+                    if lease.cards.is_empty() && !used.is_empty() && outside.leases() {
                         *lease = Lease::of(&used)?;
                     }
                     Ok(session)

@@ -127,21 +127,37 @@ impl Policy {
 
     /// A built-in policy, or the TOML file at `name`.
     pub fn load(name: &str) -> Result<Self> {
+        Self::load_with(name, Self::acceptance(), |_| Ok(())).map(|(policy, ())| policy)
+    }
+
+    /// The same, where a file starts from `base` unless it names another, and `more` takes further keys.
+    pub fn load_with<T: Default>(
+        name: &str,
+        base: Self,
+        more: impl FnOnce(&mut Settings<'_>) -> Result<T>,
+    ) -> Result<(Self, T)> {
         if let Some(policy) = Self::built_in(name) {
-            return Ok(policy);
+            return Ok((policy, T::default()));
         }
         let path = Path::new(name);
         if !path.exists() {
-            return Err(Error::at(path, "no such file; the built-in policies are acceptance and valid"));
+            return Err(Error::at(path, "is neither a file nor a built-in policy, such as acceptance or valid"));
         }
         let mut settings = Settings::read(path)?;
+        let more = more(&mut settings)?;
+        Ok((Self::from_settings(settings, base)?, more))
+    }
+
+    /// Takes the remaining keys of a policy file.
+    pub fn from_settings(mut settings: Settings<'_>, base: Self) -> Result<Self> {
+        let path = settings.path();
         let base = match settings.value::<String>("base")? {
             Some(base) => Self::built_in(&base)
                 .ok_or_else(|| Error::at(path, format!("base must be acceptance or valid, not `{base}`")))?,
-            None => Self::acceptance(),
+            None => base,
         };
         let policy = Self {
-            name: name.into(),
+            name: path.display().to_string(),
             require_recount: settings.value("require_recount")?.unwrap_or(base.require_recount),
             require_media: settings.value("require_media")?.unwrap_or(base.require_media),
             require_human_review: settings

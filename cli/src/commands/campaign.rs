@@ -16,8 +16,9 @@ use crate::launch::{self, Launch};
 use crate::output::{Output, check_replaceable};
 use crate::progress::say;
 
-/// Where interrupted attempts are kept. Gathering passes over hidden folders.
-const ATTEMPTS: &str = ".interrupted";
+/// Where interrupted attempts, and measurements of a cell as it was before an edit, are kept.
+/// Gathering passes over hidden folders.
+const ATTEMPTS: &str = ".replaced";
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -59,6 +60,7 @@ fn run_cells(cells: &[Cell], root: &Path) -> Result<()> {
         let folder = root.join(&cell.name);
         if json::read::<ContractRecord>(&folder.join(CONTRACT))
             .is_ok_and(|contract| contract.state == State::Completed)
+            && cell.is_measured_in(&folder)?
         {
             continue;
         }
@@ -96,9 +98,12 @@ impl Campaign {
                 ));
             }
         };
-        let (cells, of_file) =
-            matrix.map_or((Vec::new(), Policy::valid()), |matrix| (matrix.cells, matrix.policy));
-        let policy = self.policy.as_deref().map_or(Ok(of_file), Policy::load)?.with(&self.budgets)?;
+        let Matrix { cells, policy, budgets } = matrix.unwrap_or_else(|| Matrix {
+            cells: Vec::new(),
+            policy: Policy::valid(),
+            budgets: Budgets::default(),
+        });
+        let policy = self.policy.as_deref().map_or(Ok(policy), Policy::load)?.with(&budgets)?.with(&self.budgets)?;
         self.csv.iter().try_for_each(|path| check_replaceable(path, "csv"))?;
         self.parquet.iter().try_for_each(|path| check_replaceable(path, "parquet"))?;
         if let Some(root) = &self.output {

@@ -38,14 +38,16 @@ impl TargetFlags {
             || !self.allow.is_empty()
     }
 
-    /// The named policy with these flags and `budgets` over it.
-    pub fn policy(&self, name: &str, budgets: &Budgets) -> Result<ComparePolicy> {
+    /// The named policy with these flags, `budgets` and `quality` over it.
+    pub fn policy(&self, name: &str, budgets: &Budgets, quality: &QualityFlags) -> Result<ComparePolicy> {
         let ComparePolicy { candidate_policy, mut targets } = ComparePolicy::load(name)?;
         targets.min_latency_reduction = self.min_latency_reduction.or(targets.min_latency_reduction);
         targets.max_regression = self.max_regression.or(targets.max_regression);
         targets.stage = self.stage.clone().or(targets.stage);
         targets.allow.extend(self.allow.iter().cloned());
+        targets.require_quality |= !quality.flags().is_empty();
         targets.validate()?;
+        quality.thresholds()?;
         Ok(ComparePolicy { candidate_policy: candidate_policy.with(budgets)?, targets })
     }
 }
@@ -77,7 +79,7 @@ pub struct Compare {
     /// A trace of each side, to show where the difference is
     #[arg(long, num_args = 2, value_names = ["BASELINE", "CANDIDATE"])]
     traces: Vec<PathBuf>,
-    /// valid, vsa-stage, or a TOML file
+    /// valid, acceptance, vsa-stage, or a TOML file
     #[arg(long, default_value = "valid")]
     policy: String,
     #[command(flatten)]
@@ -141,7 +143,7 @@ pub fn judge(
 
 impl Compare {
     pub fn run(self, output: &Output) -> Result<u8> {
-        let policy = self.targets.policy(&self.policy, &self.budgets)?;
+        let policy = self.targets.policy(&self.policy, &self.budgets, &self.quality)?;
         let selection = Selection {
             names: [self.baseline, self.candidate],
             case: self.case,

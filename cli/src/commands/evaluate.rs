@@ -107,6 +107,9 @@ impl Evaluate {
                 format!("already exists; only a file named {PERFORMANCE} is replaced"),
             ));
         }
+        if self.reference.is_none() {
+            self.quality.refuse_without("--reference and --candidate")?;
+        }
         let captures = self.reference.zip(self.candidate).map(|pair| (pair.into(), &self.quality));
         let (report, document) = judge(&self.measurement, &policy, captures, self.scores, output)?;
         if let Some((file, performance)) = self.performance.zip(report.evaluation.performance.as_ref()) {

@@ -59,6 +59,14 @@ impl QualityFlags {
         thresholds.validate()
     }
 
+    /// Refuses thresholds in a call that has no outputs to hold to them. `missing` says how to give some.
+    pub fn refuse_without(&self, missing: &str) -> Result<()> {
+        match self.flags().first() {
+            Some(flag) => Err(Error::usage(format!("{flag} needs two outputs to compare; give {missing}"))),
+            None => Ok(()),
+        }
+    }
+
     /// The flags that choose these thresholds again.
     pub fn flags(&self) -> Vec<String> {
         let limits = |flag, limits: &[(String, f64)]| {

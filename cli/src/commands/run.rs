@@ -43,7 +43,8 @@ pub struct Run {
     /// Hold that capture against this one, with the quality gates
     #[arg(long, value_name = "CAPTURE", conflicts_with = "versus")]
     reference: Option<PathBuf>,
-    /// Interleave a candidate that differs by this contract key, or by a contract file, and compare
+    /// Interleave a candidate that differs by this contract key, such as option.compile=true, or by a contract
+    /// file, and compare
     #[arg(long, value_name = "KEY=VALUE|FILE")]
     versus: Vec<String>,
     /// Check the contract and its cases, and run nothing
@@ -104,6 +105,9 @@ impl Run {
                 "latency targets, --stage and --allow need a second engine; give --versus",
             ));
         }
+        if self.reference.is_none() {
+            self.quality.refuse_without("--reference or --versus")?;
+        }
         let (policy, budgets) =
             (Policy::load(&self.policy)?.with(&contract.budgets)?, contract.budgets.clone());
         if self.capture && policy != Policy::valid() {
@@ -161,14 +165,18 @@ impl Run {
                 "--versus takes one request, with the same cards and runs for both engines",
             ));
         }
-        let policy = self.targets.policy(&self.policy, &candidate.budgets)?;
+        let mut policy = self.targets.policy(&self.policy, &candidate.budgets, &self.quality)?;
+        // What an engine's own option means is unknown, but to vary it is the point of the call.
+        let varied = candidate.outside.option.iter().filter(|option| !baseline.outside.option.contains(option));
+        policy.targets.allow.extend(varied.map(|(key, _)| format!("config.options.{key}")));
+        let with_capture = self.with_capture || policy.targets.require_quality;
         let launches = [Launch::prepare(baseline)?, Launch::prepare(candidate)?];
         let Some(root) = self.output.as_ref().filter(|_| !self.validate_only) else {
             return validated(&launches.each_ref(), output);
         };
         directory::check_free(root)?;
         let folders = ["baseline", "candidate"].map(|side| root.join(side));
-        launch::run(launches.into_iter().zip(folders.clone()).collect(), runs, self.with_capture, false)?;
+        launch::run(launches.into_iter().zip(folders.clone()).collect(), runs, with_capture, false)?;
         let (report, document) =
             super::compare::judge(&folders, &Default::default(), policy, &self.quality, output)?;
         output.emit(&report, document)

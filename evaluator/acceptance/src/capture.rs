@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use flopgate_schemas::directory::{Directory, RUN};
-use flopgate_schemas::json::differences;
-use flopgate_schemas::record::{Declaration, Run};
+use flopgate_schemas::directory::{CAPTURED, Directory, RUN};
+use flopgate_schemas::json::{Difference, differences};
+use flopgate_schemas::record::{Declaration, Provenance, Run};
 use flopgate_schemas::{Checks, Error, GateStatus, Result, Rule, fingerprint};
 use serde_json::{Value, json};
 
@@ -12,25 +12,28 @@ use crate::Evidence;
 
 pub const BINDING: Rule = Rule {
     name: "capture-binding",
-    explanation: "The quality gates speak for a measurement only if one capture has its configuration and request, \
-        and still holds the files that it wrote. A dense capture cannot certify a cached run.",
-    help: "Measure with --with-capture, or capture with exactly the flags that were timed.",
+    explanation: "The quality gates speak for a measurement only if one side is its output: a capture with its \
+        configuration, request, backends and code that still holds the files that it wrote, or the clip of a timed \
+        run. A dense capture cannot certify a cached run, nor an old one a new kernel.",
+    help: "Measure with --with-capture, or capture with exactly the flags and code that were timed.",
 };
 
-/// The record of the capture in `folder`, after checking its files against their digests.
-///
-/// `None` means that the media has no record, as with a plain clip.
+fn digest(path: &Path) -> Result<String> {
+    fingerprint::of_file(path).map_err(|error| Error::at(path, error))
+}
+
+/// The record of the capture in `folder`, if it has one, after checking its files against their digests.
 pub fn verify_capture(folder: &Path) -> Result<Option<Run>> {
-    if !folder.is_dir() {
-        return Ok(None);
-    }
     let directory = Directory::open(folder)?;
     let Some(run) = directory.json::<Run>(RUN)? else { return Ok(None) };
-    let refuse = |name: &str, message| Err(BINDING.error(folder.join(name).display(), "", message).into());
-    for (name, expected) in run.captured_sha256.iter() {
-        let Some(path) = directory.file(name)? else { return refuse(name, "is missing") };
-        if fingerprint::of_file(&path).map_err(|error| Error::at(&path, error))? != *expected {
-            return refuse(name, "is not the file that the capture wrote");
+    // Upstream's records have no digests.
+    let due = CAPTURED.into_iter().filter(|_| run.format_version.is_some() && run.measurement.capture);
+    let unlisted = due.filter(|name| !run.captured_sha256.contains_key(*name));
+    for name in run.captured_sha256.keys().map(String::as_str).chain(unlisted) {
+        let found = directory.file(name)?.as_deref().map(digest).transpose()?;
+        if found.as_ref() != run.captured_sha256.get(name) {
+            let cause = if found.is_some() { "is not the file that the capture wrote" } else { "is missing" };
+            return Err(BINDING.error(folder.join(name).display(), "", cause).into());
         }
     }
     Ok(Some(run))
@@ -43,27 +46,47 @@ fn recipe(run: &Run) -> Value {
         earlier_requests: 0,
         ..declared
     });
-    json!({"config": run.config, "request": run.request, "declaration": declaration})
+    let provenance = run.provenance.as_deref().map(|found| Provenance { git_status: None, ..found.clone() });
+    let backends = run.ranks.first().map(|rank| &rank.denoise_workload.actual_backends);
+    json!({
+        "config": run.config, "request": run.request, "declaration": declaration,
+        "provenance": provenance, "actual_backends": backends,
+    })
 }
 
-/// Gates on one of `captures` being of the timed configuration.
-pub fn bind_captures(evidence: &Evidence, captures: &[&Path], checks: &mut Checks) -> Result<()> {
-    let timed = recipe(evidence.first());
-    let records: Vec<_> = captures.iter().map(|folder| verify_capture(folder)).collect::<Result<_>>()?;
-    let nearest =
-        records.iter().flatten().map(|run| differences("", &timed, &recipe(run))).min_by_key(Vec::len);
-    let budget = "a capture of the timed configuration";
-    match nearest.as_deref() {
-        Some([]) => checks.gate(BINDING.gate(GateStatus::Passed, "bound", budget)),
-        Some([first, ..]) if records.iter().all(Option::is_some) => {
-            checks.gate(BINDING.gate(
-                GateStatus::Inconclusive,
-                format!("neither is: {}: {first}", first.path),
-                budget,
-            ));
-        }
-        _ => checks
-            .skip("capture binding", "media without a run.json cannot be tied to the timed configuration"),
+/// What may have made the output of `capture` differ from that of `timed`.
+pub(crate) fn departures(timed: &Run, capture: &Run) -> Vec<Difference> {
+    differences("", &recipe(timed), &recipe(capture))
+}
+
+/// How `media` departs from what was timed, or `None` if nothing says where it came from.
+fn origin(evidence: &Evidence, media: &Path) -> Result<Option<Vec<Difference>>> {
+    let of_record = |run: Run| departures(evidence.first(), &run);
+    if media.is_dir() {
+        return Ok(verify_capture(media)?.map(of_record));
     }
+    let own = digest(media)?;
+    let mut clips = evidence.runs().iter().filter_map(|request| request.run.quality()?.1.sha256.as_ref());
+    if clips.any(|clip| *clip == own) {
+        return Ok(Some(Vec::new()));
+    }
+    let record = Directory::open(&Path::new(".").join(media).with_file_name(""))?.json::<Run>(RUN)?;
+    Ok(record.filter(|run| run.captured_sha256.values().any(|listed| *listed == own)).map(of_record))
+}
+
+/// Gates on one of the two `captures` being of the timed configuration.
+pub fn bind_captures(evidence: &Evidence, captures: [&Path; 2], checks: &mut Checks) -> Result<()> {
+    let origins: Vec<_> = captures.iter().map(|media| origin(evidence, media)).collect::<Result<_>>()?;
+    let doubt = match origins.iter().flatten().min_by_key(|found| found.len()).map(|found| found.first()) {
+        Some(None) => None,
+        Some(Some(first)) => Some(format!("neither is: {}: {first}", first.path)),
+        None => Some("no run.json says where either came from".into()),
+    };
+    if captures[0].canonicalize().ok() == captures[1].canonicalize().ok() {
+        checks.report(BINDING.warning(captures[0].display(), "", "is held against itself, which always passes"));
+    }
+    let status = if doubt.is_some() { GateStatus::Inconclusive } else { GateStatus::Passed };
+    let measured = doubt.unwrap_or_else(|| "bound".into());
+    checks.gate(BINDING.gate(status, measured, "a capture of the timed configuration"));
     Ok(())
 }

@@ -104,7 +104,7 @@ fn add_quality(
         return Ok(());
     };
     checks.merge(quality);
-    match bind_captures(evidence, &[&candidate, &reference], checks) {
+    match bind_captures(evidence, [&candidate, &reference], checks) {
         Err(Error::Rejected(finding)) => checks.report(*finding),
         other => other?,
     }

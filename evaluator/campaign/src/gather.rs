@@ -10,8 +10,8 @@ use flopgate_schemas::{Checks, Error, GateStatus, Judgement, Result, Rule, Verdi
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
 
+use crate::coverage::Wanted;
 use crate::{Cell, Fit, Row, fit};
 
 const COVERAGE: Rule = Rule {
@@ -63,31 +63,29 @@ pub struct Campaign {
     pub fits: Vec<Fit>,
 }
 
-/// Links and hidden folders, such as the one with interrupted attempts, are not entered.
-fn find(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
-    if [CONTRACT, WARMUP, &run_folder(1)].iter().any(|name| folder.join(name).exists()) {
-        found.extend((!folder.join(RUN).exists()).then(|| folder.to_owned()));
+/// Hidden folders, such as the one with replaced attempts, are not entered.
+fn find(folder: &Path, depth: usize, found: &mut Vec<PathBuf>, checks: &mut Checks) -> Result<()> {
+    let holds = |name: &str| folder.join(name).exists();
+    // A contract beside a single record is an untimed capture.
+    if holds(WARMUP) || holds(&run_folder(1)) || holds(CONTRACT) && !holds(RUN) {
+        found.push(folder.to_owned());
         return Ok(());
     }
-    let mut entries: Vec<_> =
-        folder.read_dir().and_then(Iterator::collect).map_err(|error| Error::at(folder, error))?;
-    entries.retain(|entry: &std::fs::DirEntry| {
-        entry.file_type().is_ok_and(|kind| kind.is_dir())
-            && !entry.file_name().as_encoded_bytes().starts_with(b".")
-    });
-    entries.sort_by_key(std::fs::DirEntry::file_name);
-    entries.iter().filter(|_| depth < MAX_DEPTH).try_for_each(|entry| find(&entry.path(), depth + 1, found))
+    if depth > MAX_DEPTH || depth > 0 && folder.is_symlink() {
+        checks.skip(folder.display(), "it is a link or lies too deep; give it as a path of its own");
+        return Ok(());
+    }
+    let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut entries: Vec<PathBuf> = entries.map_err(|error| Error::at(folder, error))?;
+    let is_hidden = |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    entries.retain(|entry| entry.is_dir() && !is_hidden(entry));
+    entries.sort();
+    entries.iter().try_for_each(|entry| find(entry, depth + 1, found, checks))
 }
 
 fn cover(cell: &Cell, rows: &[Row]) -> Coverage {
-    let parts = [json!(cell.contract.workload), json!(cell.contract.engine), json!(cell.contract.outside)];
-    let wanted: Map<String, Value> = parts
-        .iter()
-        .filter_map(Value::as_object)
-        .flatten()
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect();
-    let covering: Vec<_> = rows.iter().filter(|row| row.covers(cell, &wanted)).collect();
+    let wanted = Wanted::of(cell);
+    let covering: Vec<_> = rows.iter().filter(|row| wanted.is_met_by(row)).collect();
     let status = covering.iter().filter_map(|row| row.outcome).max().map_or("missing", Verdict::name);
     Coverage {
         cell: cell.name.clone(),
@@ -96,18 +94,24 @@ fn cover(cell: &Cell, rows: &[Row]) -> Coverage {
     }
 }
 
+impl Cell {
+    /// Whether the measurement at `path` is of this cell, whatever its verdict.
+    pub fn is_measured_in(&self, path: &Path) -> Result<bool> {
+        Ok(Wanted::of(self).is_met_by(&Row::of(&evaluate(path, &Policy::valid(), Extras::default())?)))
+    }
+}
+
 /// Evaluates every measurement under `folders`, and checks that each of `cells` is among them.
 pub fn gather(folders: &[PathBuf], cells: &[Cell], policy: &Policy) -> Result<Campaign> {
-    let mut paths = Vec::new();
-    folders.iter().try_for_each(|folder| find(folder, 0, &mut paths))?;
+    let (mut paths, mut checks) = (Vec::new(), Checks::default());
+    folders.iter().try_for_each(|folder| find(folder, 0, &mut paths, &mut checks))?;
     let mut seen = std::collections::HashSet::new();
-    paths.retain(|path| seen.insert(path.clone()));
+    paths.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
     let rows = paths.par_iter().map(|path| Ok(Row::of(&evaluate(path, policy, Extras::default())?)));
     let mut rows: Vec<Row> = rows.collect::<Result<_>>()?;
     let fits = fit::fit(&mut rows);
     let coverage: Vec<_> = cells.par_iter().map(|cell| cover(cell, &rows)).collect();
 
-    let mut checks = Checks::default();
     for row in &rows {
         if row.outcome == Some(Verdict::Rejected) {
             checks.report(MEASUREMENTS.error(

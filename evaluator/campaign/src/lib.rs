@@ -1,5 +1,6 @@
 //! Many measurements as one table: which required cells passed, and which stand out.
 
+mod coverage;
 mod fit;
 mod gather;
 mod matrix;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use flopgate_schemas::contract::{Contract, beside};
-use flopgate_schemas::policy::Policy;
+use flopgate_schemas::policy::{Budgets, Policy};
 use flopgate_schemas::settings::Settings;
 use flopgate_schemas::{Error, Result};
 use serde_json::{Map, Value};
@@ -26,8 +26,10 @@ pub struct Cell {
 pub struct Matrix {
     /// In file order, with the last axis varying fastest.
     pub cells: Vec<Cell>,
-    /// `valid` unless the file names another, with the file's budgets.
+    /// `valid` unless the file names another.
     pub policy: Policy,
+    /// The file's own, which go over any policy.
+    pub budgets: Budgets,
 }
 
 /// `shape = "1280x736x120"` and `backend` are shorthands for contract keys.
@@ -88,8 +90,7 @@ impl Matrix {
             policy_file.to_str().unwrap_or(&policy)
         } else {
             &policy
-        })?
-        .with(&base.budgets)?;
+        })?;
         if let Some(key) = excluded.iter().flat_map(Map::keys).find(|key| !axes.contains_key(*key)) {
             return Err(Error::at(path, format!("exclude names `{key}`, which is no key of the matrix")));
         }
@@ -130,7 +131,7 @@ impl Matrix {
         if cells.is_empty() {
             Err(Error::at(path, "excludes every cell"))
         } else {
-            Ok(Self { cells, policy })
+            Ok(Self { cells, policy, budgets: base.budgets })
         }
     }
 }

@@ -1,17 +1,14 @@
 //! One measurement, reduced to a line of the table.
 
-use std::path::Path;
-
 use flopgate_acceptance::statistics::range;
-use flopgate_acceptance::{Evaluation, Evidence, Summary};
-use flopgate_counters::h3::{LayerKind, Workflow};
-use flopgate_schemas::record::{AdapterMode, TextPath};
+use flopgate_acceptance::Evaluation;
+use flopgate_counters::h3::LayerKind;
 use flopgate_schemas::{Severity, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::Cell;
+use crate::coverage::settings;
 
 /// One measurement. Rejected evidence has only its name, verdict and reason.
 #[derive(Debug, Clone, Default, Serialize, JsonSchema)]
@@ -62,25 +59,7 @@ pub struct Row {
     pub(crate) outcome: Option<Verdict>,
     /// What it ran, under the keys of a contract.
     #[serde(skip)]
-    settings: Value,
-}
-
-fn settings(evidence: &Evidence, summary: &Summary) -> Value {
-    let (run, declared) = (evidence.first(), &evidence.declaration);
-    let (config, sampling, inputs) = (&run.config, &run.request.sampling, run.request.seeded_inputs.as_ref());
-    let cache = config.cache_config.as_ref();
-    json!({
-        "model": config.model, "workflow": summary.workflow, "tp": config.tensor_parallel_size, "attention": config.attention_backend,
-        "device": config.device, "dtype": config.dtype, "sparse_top_k": config.attention_algorithm().1, "option": config.options,
-        "cache": config.cache_backend.as_ref().filter(|name| *name != "none"),
-        "cache_threshold": cache.and_then(|cache| cache.residual_diff_threshold.or(cache.rel_l1_thresh)),
-        "width": sampling.width, "height": sampling.height, "frames": sampling.requested_frames(), "steps": sampling.num_inference_steps,
-        "seed": sampling.seed, "prompt": run.request.prompt, "lora_scale": sampling.lora_scale, "video_shift": sampling.extra_args.flow_shift,
-        "text_tokens": inputs.map(|inputs| inputs.text_tokens), "keyframes": inputs.map(|inputs| inputs.keyframes),
-        "merge_adapter": declared.adapters == AdapterMode::Merged, "text_once": declared.text_path == TextPath::Once,
-        "lora_rank": declared.lora.map(|lora| lora.rank),
-        "architecture": summary.model.architecture,
-    })
+    pub(crate) settings: Value,
 }
 
 impl Row {
@@ -135,36 +114,5 @@ impl Row {
             settings: settings(evidence, summary),
             ..row
         }
-    }
-
-    /// Whether this is a measurement of `cell`. What the record cannot show, the folder's name must.
-    pub(crate) fn covers(&self, cell: &Cell, wanted: &serde_json::Map<String, Value>) -> bool {
-        let has_name = Path::new(&self.measurement).ends_with(&cell.name);
-        let Some(found) = self.settings.as_object() else { return has_name };
-        let fold = |text: &str| text.to_lowercase().replace('-', "_");
-        let agrees = |(key, wanted): (&String, &Value)| match (key.as_str(), wanted, found.get(key)) {
-            (_, _, None) => has_name || !cell.axes.contains(key),
-            // A cached or sparse run is no stand-in for a plain one.
-            ("cache", Value::Null, Some(found)) => {
-                found.is_null() || cell.contract.engine.cache_threshold.is_some()
-            }
-            ("sparse_top_k", Value::Null, Some(found)) => {
-                found.is_null()
-                    || has_name
-                    || cell.contract.engine.attention.as_deref() == Some("FASTVIDEO_VSA")
-            }
-            (_, Value::Null | Value::Bool(false), _) => true,
-            ("workflow", Value::String(name), Some(found)) => {
-                Workflow::named(name).is_some_and(|workflow| *found == workflow.name)
-            }
-            ("model", Value::String(name), Some(own)) => {
-                own == name
-                    || flopgate_counters::h3::Architecture::named(name)
-                        .is_some_and(|model| json!(model) == found["architecture"])
-            }
-            (_, Value::String(wanted), Some(Value::String(found))) => fold(wanted) == fold(found),
-            (_, wanted, Some(found)) => wanted == found,
-        };
-        wanted.iter().all(agrees)
     }
 }

@@ -42,7 +42,7 @@ const NOISE: Rule = Rule {
 pub(crate) const RULES: [Rule; 4] = [MIN_REDUCTION, MAX_REGRESSION, CAPTURES, NOISE];
 
 /// Which results to take from another tool's files.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Selection {
     /// The baseline's and the candidate's names.
     pub names: [Option<String>; 2],
@@ -112,15 +112,25 @@ impl Loaded {
                 "is one side; give the baseline's directory and then the candidate's",
             ));
         }
+        let mut has_peer = false;
         for (side, path) in paths.iter().cycle().take(2).enumerate() {
-            match peers::read(path, selection)? {
+            match peers::read(path, selection)?.inspect(|_| has_peer = true) {
                 Some(found) => loaded.add_peer(path, found, side, paths.len() == 1, selection)?,
                 None => loaded.add_measurement(path, side)?,
             }
         }
+        if !has_peer && *selection != Selection::default() {
+            return Err(Error::usage(
+                "--baseline, --candidate, --case and the columns choose within another tool's file; \
+                of measurements, give the two directories themselves",
+            ));
+        }
         if let [baseline, candidate] = &loaded.sides[..] {
+            if selection.case.is_some() && baseline.case.is_none() && candidate.case.is_none() {
+                return Err(Error::at(&paths[0], "names no workloads, so --case has nothing to choose"));
+            }
             loaded.differences =
-                matching::check([baseline, candidate], &loaded.policy.targets, &mut loaded.checks);
+                matching::check([baseline, candidate], &loaded.policy.targets, &mut loaded.checks)?;
         }
         Ok(loaded)
     }
@@ -133,13 +143,11 @@ impl Loaded {
         shared: bool,
         selection: &Selection,
     ) -> Result<()> {
-        if self.policy.targets.stage.is_some()
-            || self.policy.candidate_policy.budgets != Budgets::default()
-            || self.policy.targets.require_media
-        {
+        let required = Policy { name: Policy::valid().name, ..self.policy.candidate_policy.clone() };
+        if self.policy.targets.stage.is_some() || required != Policy::valid() {
             return Err(Error::at(
                 path,
-                "is no measurement, so --stage and budgets do not apply; --time-column chooses the time",
+                "is no measurement, so --stage, budgets and requirements do not apply; --time-column chooses the time",
             ));
         }
         let chosen =
@@ -147,7 +155,7 @@ impl Loaded {
         self.checks
             .skip("FLOP counts, backends and media health", format!("{} does not hold them", chosen.source));
         chosen.unchecked.iter().for_each(|(what, why)| self.checks.skip(what, why));
-        if chosen.fields.is_empty() {
+        if chosen.fields.keys().all(|field| field == matching::OTHER_COLUMNS) {
             self.checks.skip(
                 "that both sides did the same job",
                 format!("this {} says nothing of the workload", chosen.source),

@@ -1,7 +1,7 @@
 //! Whether two sides did the same job.
 
 use flopgate_schemas::json::{abridged, differences};
-use flopgate_schemas::{Checks, Rule};
+use flopgate_schemas::{Checks, Error, Result, Rule};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -17,8 +17,11 @@ pub(crate) const MATCHED: Rule = Rule {
         parallelism, schedule or hardware.",
 };
 
+/// Columns of a table whose meaning is unknown. Where they differ, that is shown.
+pub(crate) const OTHER_COLUMNS: &str = "column";
+
 /// What a pull request or another backend changes, and what only describes the measuring.
-const FREE: [&str; 10] = [
+const FREE: [&str; 11] = [
     "config.attention_backend",
     "config.attention_query_tile",
     "workload.actual_backends",
@@ -29,11 +32,20 @@ const FREE: [&str; 10] = [
     "provenance",
     "kernels",
     "software",
+    OTHER_COLUMNS,
 ];
 /// Weights are no part of the software.
 const WEIGHTS: &str = "provenance.checkpoints_sha256";
 const WORK: &str = "useful_flops";
 const ACCOUNTING: &str = "workload.work_accounting";
+
+/// What explains another count. For an engine's own option to do so, `useful_flops` must be allowed with it.
+const SHAPES_WORK: [&str; 18] = [
+    "workload", "config.model", "config.tensor_parallel_size", "config.lora_path", "request.prompt", "request.media",
+    "request.seeded_inputs", "request.sampling.width", "request.sampling.height", "request.sampling.num_frames",
+    "request.sampling.extra_args", "request.sampling.num_inference_steps", "request.sampling.lora_scale",
+    "declaration.model", "declaration.adapters", "declaration.lora", "declaration.text_path", "declaration.calls_per_step",
+];
 
 /// Fields that change together. Allowing the group, or any one of them, allows them all.
 const GROUPS: [(&str, &[&str]); 5] = [
@@ -98,8 +110,18 @@ fn names(name: &str, field: &str) -> bool {
     is_under(field, name) || field.strip_suffix(name).is_some_and(|rest| rest.ends_with('.'))
 }
 
+fn folded(name: &str) -> String {
+    name.to_lowercase().replace('-', "_")
+}
+
+/// Whether some field at or below `path` goes by `name`.
+fn holds_field(path: &str, value: &Value, name: &str) -> bool {
+    let below = |(key, value): (&String, &Value)| holds_field(&format!("{path}.{}", folded(key)), value, name);
+    names(name, path) || value.as_object().is_some_and(|fields| fields.iter().any(below))
+}
+
 fn allows(name: &str, field: &str) -> bool {
-    let name = name.to_lowercase().replace('-', "_");
+    let name = folded(name);
     let name = SPELLINGS.iter().find(|(flag, _)| *flag == name).map_or(&*name, |(_, group)| group);
     let through_group = GROUPS.iter().any(|(group, members)| {
         // An adapter's file alone, or a parent such as `config`, is not the whole group.
@@ -109,22 +131,37 @@ fn allows(name: &str, field: &str) -> bool {
                 && members.iter().any(|member| member.ends_with(name) && names(name, member));
         is_named && members.iter().any(|member| is_under(field, member))
     });
-    through_group || names(name, &field.to_lowercase())
+    through_group || names(name, &folded(field))
 }
 
 fn comparable(side: &Side) -> Value {
     let mut fields = Value::from(side.fields.clone());
     fields["timing_boundary"] = side.boundary.clone().into();
-    // Newer engines spell out defaults that older ones lack.
+    // Newer engines spell out defaults that older ones lack, and settings of a backend that did not run.
+    let later = json!({
+        "cache_backend": "none", "fp16_weight_layout": "row", "host_weight_pin_memory": true,
+        "residual_reduction": "native", "residual_reduction_memory_gib": 4.0, "share_host_vae_weights": false,
+        "weight_offload": "component", "host_memory_mode": "auto", "prepared_weight_cache": false,
+        "prepared_weight_cache_gib": 128.0,
+    });
+    let is_sparse = fields["workload"].get("sparse_config").is_some_and(|config| !config.is_null());
     if let Some(Value::Object(config)) = fields.get_mut("config") {
-        config.retain(|key, value| !(key == "cache_backend" && value == "none" || *value == json!({})));
+        config.retain(|key, value| *value != later[key] && *value != json!({}) && (is_sparse || key != "vsa_topk"));
     }
     fields
 }
 
 /// Lists every field that differs, and rejects those that may not.
-pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -> Vec<FieldChange> {
+pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -> Result<Vec<FieldChange>> {
     let [baseline, candidate] = sides.map(comparable);
+    let same: Vec<_> = targets.same.iter().map(|name| folded(name)).collect();
+    let is_known = |name: &str| {
+        FREE.iter().any(|free| names(name, free))
+            || [&baseline, &candidate].iter().any(|fields| holds_field("", fields, name))
+    };
+    if let Some(name) = same.iter().find(|name| !is_known(name)) {
+        return Err(Error::usage(format!("the policy's `same` names `{name}`, which is a field of neither side")));
+    }
     for (side, fields, own) in
         [(sides[0], &baseline, &targets.baseline), (sides[1], &candidate, &targets.candidate)]
     {
@@ -143,13 +180,13 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
     let is_free = |field: &str| {
         FREE.iter().any(|free| is_under(field, free))
             && !is_under(field, WEIGHTS)
-            && !targets.same.iter().any(|name| names(name, field))
+            && !same.iter().any(|name| names(name, &folded(field)))
     };
     let is_allowed = |field: &str| targets.allow.iter().any(|name| allows(name, field));
     let found = differences("", &baseline, &candidate);
-    let has_other_work = found
-        .iter()
-        .any(|found| !is_free(&found.path) && ![WORK, ACCOUNTING, "hardware"].contains(&&*found.path));
+    let has_other_work = found.iter().any(|found| {
+        !is_free(&found.path) && SHAPES_WORK.iter().any(|parent| is_under(&found.path, parent))
+    });
     // A cache's hits and a sparse layer's pairs depend on the numbers, which a backend may round differently.
     let is_data_dependent =
         baseline["workload"]["work_accounting"].as_str().is_some_and(|id| !id.starts_with("dense"));
@@ -178,5 +215,5 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
         );
         checks.report(MATCHED.error(&sides[1].name, field, message));
     }
-    changes
+    Ok(changes)
 }

@@ -78,6 +78,18 @@ pub(crate) fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// A field over several requests. The mix matters as well as the values: three short clips and a long
+/// one are not two of each.
+pub(crate) fn mix(mut values: Vec<String>) -> Option<Value> {
+    values.sort();
+    let share = |same: &[String]| match 100 * same.len() / values.len() {
+        100 => same[0].clone(),
+        percent => format!("{} ({percent}%)", same[0]),
+    };
+    let shares: Vec<_> = values.chunk_by(|a, b| a == b).map(share).collect();
+    (!shares.is_empty()).then(|| shares.join(", ").into())
+}
+
 impl Side {
     pub(crate) fn of_measurement(
         name: &str,

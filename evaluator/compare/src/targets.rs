@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// The keys of a comparison's policy file, beside the budgets for the candidate.
+/// The keys of a comparison's policy file, beside those of any policy.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Targets {
@@ -25,8 +25,6 @@ pub struct Targets {
     pub same: Vec<String>,
     /// Whether a pair without captures is inconclusive.
     pub require_quality: bool,
-    /// Whether a side without media checks is inconclusive.
-    pub require_media: bool,
     /// Values that both sides must have, by field.
     pub both: Map<String, Value>,
     /// Values that the baseline must have.
@@ -38,7 +36,7 @@ pub struct Targets {
 /// A complete policy for a comparison.
 #[derive(Debug, Clone, Serialize, JsonSchema)]
 pub struct ComparePolicy {
-    /// Its name, and the budgets for the candidate.
+    /// What each side must hold. The budgets are for the candidate alone.
     #[serde(flatten)]
     pub candidate_policy: Policy,
     /// The rest.
@@ -46,21 +44,17 @@ pub struct ComparePolicy {
 }
 
 impl ComparePolicy {
-    /// `valid`, `vsa-stage`, or a TOML file.
+    /// `valid`, `acceptance`, `vsa-stage`, or a TOML file.
     pub fn load(name: &str) -> Result<Self> {
-        let path = Path::new(name);
-        let mut settings = match name {
-            "valid" => Settings::from_value(path, Value::Object(Map::new()))?,
-            "vsa-stage" => Settings::from_value(
-                path,
-                toml::from_str(include_str!("../policies/vsa-stage.toml")).map_err(Error::usage)?,
-            )?,
-            _ => Settings::read(path)?,
+        let (candidate_policy, targets) = if name.eq_ignore_ascii_case("vsa-stage") {
+            let table = toml::from_str(include_str!("../policies/vsa-stage.toml")).map_err(Error::usage)?;
+            let mut settings = Settings::from_value(Path::new(name), table)?;
+            let targets = settings.part()?;
+            (Policy::from_settings(settings, Policy::valid())?, targets)
+        } else {
+            Policy::load_with(name, Policy::valid(), |settings| settings.part())?
         };
-        let (targets, budgets): (Targets, _) = (settings.part()?, settings.part()?);
-        settings.finish()?;
-        let policy = Policy { name: name.into(), require_media: targets.require_media, ..Policy::valid() };
-        Ok(Self { candidate_policy: policy.with(&budgets)?, targets })
+        Ok(Self { candidate_policy, targets })
     }
 }
 

@@ -17,7 +17,8 @@ use crate::{DeviceProfile, KernelRules, nsight, pytorch};
 const EXPECTED_BACKEND: Rule = Rule {
     name: "expected-backend",
     explanation: "The attention backend with the most time on each device is the expected one. Frameworks fall back \
-        silently when a kernel refuses a shape or a type.",
+        silently when a kernel refuses a shape or a type. Over 5% in another backend warns, since cross-attention \
+        may use one on purpose.",
     help: "Check the head size, type and mask against the backend's limits. Name unknown kernels with --rules.",
 };
 const ATTRIBUTION: Rule = Rule {
@@ -197,6 +198,13 @@ pub fn profile(paths: &[PathBuf], options: &Options) -> Result<Profile> {
                     ran.map_or("no known attention kernel", String::as_str)
                 );
                 checks.gate(EXPECTED_BACKEND.gate(status, measured, expected));
+                let all: f64 = device.attention_backends.values().sum();
+                for (other, time) in device.attention_backends.iter().skip(1) {
+                    if time / all > 0.05 && !options.rules.serves(other, expected) {
+                        let message = format!("{} of the attention time is in {other}", percent(time / all));
+                        checks.report(EXPECTED_BACKEND.warning(path.display(), format!("device {}", device.device), message));
+                    }
+                }
             }),
             None => checks.skip("a fallback", "no backend is expected; --expect or --measurement names one"),
         }

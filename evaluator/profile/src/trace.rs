@@ -71,7 +71,8 @@ impl Trace {
         if wanted == Some(name) && (0..=span[1]).contains(&span[0]) {
             self.ranges.push((process, span));
         } else if wanted.is_some() && self.other_ranges.len() < 20 {
-            self.other_ranges.insert(name.into());
+            let flaw = if wanted == Some(name) { ", with a negative time" } else { "" };
+            self.other_ranges.insert(format!("{name}{flaw}"));
         }
     }
 

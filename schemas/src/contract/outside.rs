@@ -49,11 +49,18 @@ pub struct Outside {
     #[arg(long, value_delimiter = ',', value_name = "INDICES")]
     pub gpus: Vec<u32>,
     /// Take no lease, as when the server already holds it
-    #[arg(long)]
-    pub no_lease: bool,
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    pub no_lease: Option<bool>,
     /// Output of sha256sum; its checkpoints are verified and recorded
     #[arg(long, value_name = "FILE")]
     pub lock: Option<PathBuf>,
+}
+
+impl Outside {
+    /// Whether the cards are to be leased.
+    pub fn leases(&self) -> bool {
+        self.no_lease != Some(true)
+    }
 }
 
 /// Pairs on the command line are a table in a file.

@@ -92,8 +92,8 @@ pub(super) fn read(path: &Path) -> Result<Contract> {
             .filter(|declared| declared.model.weights == Weights::Seeded)
             .and_then(|declared| declared.lora?.rank.try_into().ok()),
         lora_scale: Some(sampling.lora_scale),
-        merge_adapter: declared.is_some_and(|declared| declared.adapters == AdapterMode::Merged),
-        text_once: declared.is_some_and(|declared| declared.text_path == TextPath::Once),
+        merge_adapter: declared.map(|declared| declared.adapters == AdapterMode::Merged),
+        text_once: declared.map(|declared| declared.text_path == TextPath::Once),
         prompt: has_prompt.then(|| request.prompt.clone()),
         seed: Some(sampling.seed),
     };

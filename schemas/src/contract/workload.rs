@@ -84,11 +84,11 @@ pub struct Workload {
     #[arg(long, value_parser = finite, value_name = "SCALE", allow_negative_numbers = true)]
     pub lora_scale: Option<f64>,
     /// Add the adapter to the weights beforehand, so that its products do not run
-    #[arg(long)]
-    pub merge_adapter: bool,
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    pub merge_adapter: Option<bool>,
     /// Project and refine the text in the first call only
-    #[arg(long)]
-    pub text_once: bool,
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    pub text_once: Option<bool>,
     /// The prompt, for engines that have a text encoder
     #[arg(long)]
     pub prompt: Option<String>,
@@ -171,7 +171,7 @@ impl Workload {
         let workflow = self.find_workflow(adapter.as_ref())?;
         let scale = self.lora_scale.unwrap_or(1.0);
         let lora = self.adapter_shape(workflow, adapter.as_ref())?.filter(|_| scale != 0.0);
-        let merged = self.merge_adapter || workflow.adapter_class.is_some() && workflow.lora.is_none();
+        let merged = self.merge_adapter == Some(true) || workflow.adapter_class.is_some() && workflow.lora.is_none();
         if adapter.as_ref().is_some_and(|adapter| adapter.has_edits) && !merged {
             return Err(Error::usage(
                 "the adapter holds full-size edits; use --workflow fasth3 or --merge-adapter",
@@ -223,7 +223,7 @@ impl Workload {
             },
             adapters: if merged { AdapterMode::Merged } else { AdapterMode::Live },
             lora: lora.filter(|_| !merged),
-            text_path: if self.text_once { TextPath::Once } else { TextPath::EveryStep },
+            text_path: if self.text_once == Some(true) { TextPath::Once } else { TextPath::EveryStep },
             ..Declaration::upstream()
         };
         Ok(Setup { model, adapter, lora, config, request, declaration, h3 })

@@ -80,10 +80,13 @@ pub enum AttentionAlgorithm {
 #[serde(rename_all = "snake_case")]
 pub enum CacheAlgorithm {
     /// A hit skips every main block.
+    #[serde(alias = "tea-cache")]
     TeaCache,
     /// A hit runs the first Fn and last Bn main blocks.
+    #[serde(alias = "cache-dit")]
     CacheDit,
     /// A hit runs the first main block.
+    #[serde(alias = "first-block")]
     FirstBlock,
     /// A hit skips any main blocks.
     Blocks,

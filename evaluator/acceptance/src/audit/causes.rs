@@ -177,6 +177,15 @@ impl Attribution {
         {
             auditor.add(Unexplained, false, "the division among the steps", 0);
         }
+        // A mistake in the useful count moves work between the two, and has been named already.
+        if expectation.per_rank && auditor.shares.is_empty() {
+            for (layer, work) in plan.layers().iter().zip(&count.by_layer) {
+                let recorded = record.redundant_flops_by_layer.get(&layer.name).filter(|found| found.0 > 0);
+                if recorded.is_some_and(|found| !expectation.redundant_counts(work).contains(&found.0)) {
+                    auditor.add(Unexplained, false, &format!("the redundant work of {}", layer.name), 0);
+                }
+            }
+        }
         let by_step = steps()
             .zip(&count.by_step)
             .map(|(recorded, work)| Pair { recorded, expected: work.useful })

@@ -7,7 +7,7 @@ mod count;
 mod rows;
 
 use flopgate_counters::h3::{AUDIO_SHIFT, Architecture, Job, Plan, Task, WORKFLOWS, Workflow};
-use flopgate_counters::{SparseKind, SparseScheme};
+use flopgate_counters::{Flops, SparseKind, SparseScheme, Work};
 use flopgate_schemas::h3::H3Request;
 use flopgate_schemas::record::{
     AdapterMode, AttentionAlgorithm, Config, Declaration, DenoiseWorkload, ParallelLayout, RankRecord,
@@ -50,6 +50,14 @@ pub struct Expectation {
     pub plan: Plan,
     /// Whether the plan is for each rank, or for their sum.
     pub per_rank: bool,
+}
+
+impl Expectation {
+    /// A layer's redundant work as planned, and if it runs whole on every rank. It is then credited
+    /// the same, and the rest is a copy.
+    pub fn redundant_counts(&self, work: &Work) -> [Flops; 2] {
+        [work.redundant, work.redundant + (Flops::from(self.plan.job().ranks) - 1) * work.useful]
+    }
 }
 
 impl<'a> Claim<'a> {

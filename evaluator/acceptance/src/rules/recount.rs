@@ -61,10 +61,10 @@ fn compare(
         return;
     }
 
-    // Another engine may run a layer whole on every rank. It is then credited the same, and the rest is a copy.
-    let copies = if case.evidence.is_upstream() { 0 } else { Flops::from(plan.job().ranks) - 1 };
-    let redundant =
-        planned().map(|(layer, work)| (layer, [work.redundant, work.redundant + copies * work.useful]));
+    let is_upstream = case.evidence.is_upstream();
+    let redundant = planned().map(|(layer, work)| {
+        (layer, if is_upstream { [work.redundant; 2] } else { expectation.redundant_counts(work) })
+    });
     compare_layers(place, "redundant_flops_by_layer", &rank.redundant_flops_by_layer, redundant, findings);
     if rank.redundant_denoise_flops.0 == count.total().redundant {
         for ((place, step), work) in place.steps(rank).zip(&count.by_step) {

@@ -2,13 +2,14 @@ use flopgate_schemas::Rule;
 use flopgate_schemas::directory::{CAPTURE, CONTRACT, RUN};
 
 use super::{Case, Check, Findings, Place};
+use crate::capture::departures;
 
 pub const CHECK: Check = Check {
     rule: Rule {
         name: "same-request",
-        explanation: "The contract, the warmup, every run and any capture have the same configuration and \
-            request, on the same cards, and every rank has the same workload. A smaller warmup leaves the \
-            engine cold, and runs of different work have no median.",
+        explanation: "The contract, the warmup and every run have the same configuration and request, on the same \
+            cards, and every rank has the same workload. So has any capture, from the same code. A smaller \
+            warmup leaves the engine cold, and runs of different work have no median.",
         help: "Send the identical request each time. Measure other requests into directories of their own.",
     },
     run,
@@ -16,9 +17,10 @@ pub const CHECK: Check = Check {
 
 fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
     let (Place { file: source, .. }, first) = case.first();
-    let capture_file = format!("{CAPTURE}/{RUN}");
-    let capture = case.evidence.capture.as_ref().map(|run| (Place::file(&capture_file), run));
-    for (place, run) in case.runs().chain(capture) {
+    for found in case.evidence.capture.iter().flat_map(|capture| departures(first, capture)) {
+        findings.error(Place::file(&format!("{CAPTURE}/{RUN}")), &found.path, format!("{found}, as in {source}"));
+    }
+    for (place, run) in case.runs() {
         findings.same(place, "config", run.config.written(), first.config.written(), source);
         findings.same(place, "request", run.request.written(), first.request.written(), source);
         findings.equal(place, "gpus", &run.gpus, &first.gpus);

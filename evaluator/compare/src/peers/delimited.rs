@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::table::{Row, column_key, is_header};
+use super::columns::{is_header, key as column_key};
+use super::row::Row;
 use crate::Selection;
 
 /// A header is looked for among this many lines; what comes before it is a title.
@@ -39,16 +40,19 @@ pub fn read(text: &str, selection: &Selection) -> Result<Vec<Row>, String> {
         .filter(|record| !record.iter().map(column_key).eq(keys.iter().cloned()))
         .collect();
     let notation = Notation::of(body.iter().flatten(), delimiter);
+    let is_doubtful: Vec<_> =
+        (0..keys.len()).map(|at| is_doubtful(body.iter().filter_map(|record| record.get(at)))).collect();
     let row = |record: &csv::StringRecord| {
         let line = record.position().map_or(0, csv::Position::line);
         if record.iter().skip(keys.len()).any(|cell| !cell.is_empty()) {
             return Err(format!("line {line} has more cells than the header; is a decimal comma unquoted?"));
         }
-        let cells = keys.iter().zip(record).filter(|(key, cell)| !key.is_empty() && !cell.is_empty());
-        Ok(Row {
-            place: format!("line {line}"),
-            cells: cells.map(|(key, cell)| (key.clone(), notation.read(cell))).collect(),
-        })
+        let cells = keys.iter().zip(record).zip(&is_doubtful);
+        let cells = cells.filter(|((key, cell), _)| !key.is_empty() && !cell.is_empty()).map(|((key, cell), &is_doubtful)| {
+            let value = notation.read(cell);
+            (key.clone(), if is_doubtful && value.is_f64() { cell.into() } else { value })
+        });
+        Ok(Row { place: format!("line {line}"), cells: cells.collect() })
     };
     body.iter().map(row).collect()
 }
@@ -64,6 +68,14 @@ fn is_grouped(text: &str, mark: char) -> bool {
     lead && text.contains(mark)
         && groups.all(|group| group.len() == 3)
         && !text.contains(|c: char| !c.is_ascii_digit() && c != mark && c != '-')
+}
+
+/// Whether the fractions in a column may be thousands: `1.250` beside `990` is likelier 1250 than 1.25.
+fn is_doubtful<'a>(column: impl Iterator<Item = &'a str>) -> bool {
+    let (marked, whole): (Vec<_>, Vec<_>) = column.partition(|cell| cell.contains(['.', ',']));
+    let largest = whole.iter().filter_map(|cell| cell.parse::<u64>().ok()).max().unwrap_or(0) as f64;
+    let is_nearer = |cell: &&str| cell.replace(['.', ','], "").parse().is_ok_and(|value: f64| value < largest * 1000f64.sqrt());
+    marked.iter().all(|cell| is_grouped(cell, '.') || is_grouped(cell, ',')) && marked.iter().any(is_nearer)
 }
 
 impl Notation {

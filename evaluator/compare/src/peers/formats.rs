@@ -3,8 +3,9 @@
 use flopgate_schemas::json::UniqueMap;
 use serde_json::{Map, Value};
 
-use super::table::{self, Row};
-use crate::side::mean;
+use super::row::Row;
+use super::{columns, table};
+use crate::side::{mean, mix};
 use crate::{Selection, Side};
 
 const ONE_REQUEST: (&str, &str) = ("the warmup", "the record does not say whether its request was warm");
@@ -79,7 +80,7 @@ pub fn read(file: &Value, selection: &Selection) -> Result<Vec<Side>, String> {
             let is_table = |list: &&[Value]| {
                 Row::from_json(&list[..list.len().min(1)])
                     .iter()
-                    .any(|row| table::is_header(&row.cells.keys().cloned().collect::<Vec<_>>(), selection))
+                    .any(|row| columns::is_header(&row.cells.keys().cloned().collect::<Vec<_>>(), selection))
             };
             let nested = entries(file).map(|(_, value)| items(value)).find(is_table);
             table::read(&Row::from_json(nested.unwrap_or(records)), selection)?
@@ -172,8 +173,10 @@ fn sglang_requests(records: &[Value]) -> Side {
     let snapshots = records.iter().flat_map(|record| {
         entries(&record["memory_checkpoints"]).chain(entries(&record["memory_snapshots"]))
     });
-    let steps =
-        records[0].get("denoise_steps_ms").or(records[0].get("steps").filter(|steps| steps[0].is_number()));
+    let steps = records.iter().filter_map(|record| {
+        let steps = record.get("denoise_steps_ms").or(record.get("steps").filter(|steps| steps[0].is_number()));
+        steps.map(|steps| items(steps).len().to_string())
+    });
     Side {
         source: "SGLang's request record",
         boundary: "SGLang's pipeline".into(),
@@ -182,7 +185,7 @@ fn sglang_requests(records: &[Value]) -> Side {
         peak_bytes: snapshots
             .filter_map(|(_, snapshot)| mebibytes(number(&snapshot["peak_allocated_mb"])))
             .max(),
-        fields: steps.map(|steps| ("steps".to_owned(), items(steps).len().into())).into_iter().collect(),
+        fields: mix(steps.collect()).map(|steps| ("steps".to_owned(), steps)).into_iter().collect(),
         unchecked: vec![
             ONE_REQUEST,
             UNSYNCHRONIZED,

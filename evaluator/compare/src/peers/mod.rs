@@ -1,7 +1,9 @@
 //! Other tools' timing files.
 
+mod columns;
 mod delimited;
 mod formats;
+mod row;
 mod table;
 
 use std::path::Path;
@@ -69,6 +71,10 @@ fn parse_json(path: &Path, text: &str) -> Result<Value> {
     }
 }
 
+fn same(a: &str, b: &str) -> bool {
+    a.trim().to_lowercase() == b.trim().to_lowercase()
+}
+
 /// Which of two results is the baseline. Their order cannot say: a sorted file would turn a loss into a gain.
 fn evident_baseline(pair: &[Side]) -> Option<usize> {
     const USUAL: [&str; 8] = ["baseline", "base", "stock", "dense", "control", "reference", "before", "main"];
@@ -85,10 +91,9 @@ pub fn choose(
     shared: bool,
     selection: &Selection,
 ) -> Result<Side> {
-    let same = |a: &str, b: &str| a.trim().to_lowercase() == b.trim().to_lowercase();
-    let list = |mut names: Vec<&str>| {
-        names.dedup();
-        names.iter().take(40).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+    let list = |names: Vec<&str>| {
+        let names: json::UniqueMap<()> = names.into_iter().map(|name| (name, ())).collect();
+        names.keys().take(40).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
     };
     let cases = list(found.iter().filter_map(|found| found.case.as_deref()).collect());
     match &selection.case {

@@ -1,0 +1,97 @@
+//! Whether a measurement is of a required cell.
+
+use std::path::Path;
+
+use flopgate_acceptance::{Evidence, Summary};
+use flopgate_counters::h3::{AUDIO_SHIFT, Architecture, Workflow};
+use flopgate_schemas::record::{AdapterMode, TextPath};
+use serde_json::{Map, Value, json};
+
+use crate::{Cell, Row};
+
+/// What a measurement ran, under the keys of a contract. A key that its record cannot show is absent.
+pub(crate) fn settings(evidence: &Evidence, summary: &Summary) -> Value {
+    let (run, declared) = (evidence.first(), &evidence.declaration);
+    let (config, sampling, inputs) = (&run.config, &run.request.sampling, run.request.seeded_inputs.as_ref());
+    let (cache, extra) = (config.cache_config.as_ref(), &sampling.extra_args);
+    let workflow = summary.workflow.and_then(Workflow::named);
+    let mut settings = json!({
+        "model": config.model, "architecture": summary.model.architecture, "workflow": summary.workflow,
+        "tp": config.tensor_parallel_size, "attention": config.attention_backend, "device": config.device,
+        "dtype": config.dtype, "option": config.options, "runs": evidence.runs().len(),
+        "sparse_top_k": config.attention_algorithm().1,
+        "cache": config.cache_backend.as_ref().filter(|name| *name != "none"),
+        "cache_threshold": cache.and_then(|cache| cache.residual_diff_threshold.or(cache.rel_l1_thresh)),
+        "width": sampling.width, "height": sampling.height, "frames": sampling.requested_frames(), "fps": sampling.fps,
+        "steps": sampling.num_inference_steps, "seed": sampling.seed, "prompt": run.request.prompt,
+        "video_shift": extra.flow_shift.or(workflow.map(|workflow| workflow.video_shift)),
+        "audio_shift": extra.audio_flow_shift.or(workflow.map(|_| AUDIO_SHIFT)),
+        "text_tokens": inputs.map(|inputs| inputs.text_tokens), "text_rows": inputs.map(|inputs| inputs.text_rows),
+        "keyframes": inputs.map(|inputs| inputs.keyframes),
+        "ref": inputs.map_or(&[][..], |inputs| &inputs.references),
+        "adapter": config.lora_path, "lora_scale": sampling.lora_scale,
+        "text_once": declared.text_path == TextPath::Once,
+    });
+    // A workflow without a LoRA runs the same whether it is called merged or not.
+    if workflow.is_none_or(|workflow| workflow.lora.is_some()) {
+        settings["merge_adapter"] = (declared.adapters == AdapterMode::Merged).into();
+    }
+    if let Some(lora) = declared.lora {
+        settings["lora_rank"] = lora.rank.into();
+    }
+    settings
+}
+
+/// A cell, under the same keys. Null leaves a key open.
+pub(crate) struct Wanted<'a> {
+    cell: &'a Cell,
+    keys: Map<String, Value>,
+}
+
+impl<'a> Wanted<'a> {
+    pub fn of(cell: &'a Cell) -> Self {
+        let mut workload = cell.contract.workload.clone();
+        // A workflow means its own schedule: two steps are no stand-in for fifty.
+        if let Some(workflow) = workload.workflow.as_deref().and_then(Workflow::named) {
+            let bypassed = *workload.lora_scale.get_or_insert(1.0) == 0.0;
+            let sampled = if bypassed { Workflow::base() } else { workflow };
+            workload.workflow = Some(workflow.name.into());
+            workload.steps.get_or_insert(sampled.positions.api_steps() as u32);
+            workload.video_shift.get_or_insert(sampled.video_shift);
+            workload.audio_shift.get_or_insert(AUDIO_SHIFT);
+        }
+        let parts = [json!(workload), json!(cell.contract.engine), json!(cell.contract.outside)];
+        let keys = parts.iter().filter_map(Value::as_object).flatten();
+        Self { cell, keys: keys.map(|(key, value)| (key.clone(), value.clone())).collect() }
+    }
+
+    /// What the record cannot show, the folder's name must.
+    pub fn is_met_by(&self, row: &Row) -> bool {
+        let (engine, has_name) = (&self.cell.contract.engine, Path::new(&row.measurement).ends_with(&self.cell.name));
+        let Some(found) = row.settings.as_object() else { return has_name };
+        let fold = |text: &str| text.to_lowercase().replace('-', "_");
+        let agrees = |(key, wanted): (&String, &Value)| match (key.as_str(), wanted, found.get(key)) {
+            (_, _, None) => has_name || !self.cell.axes.contains(key),
+            // A worker may cache or skip tiles of its own accord. Otherwise such a run is no stand-in for a plain one.
+            ("cache" | "sparse_top_k", Value::Null, _) if has_name && !self.cell.contract.outside.command.is_empty() => true,
+            ("cache", Value::Null, Some(found)) => found.is_null() || engine.cache_threshold.is_some(),
+            ("sparse_top_k", Value::Null, Some(found)) => {
+                found.is_null() || engine.attention.as_deref() == Some("FASTVIDEO_VSA")
+            }
+            (_, Value::Null, _) => true,
+            ("attention", auto, _) if auto == "auto" => has_name || !self.cell.axes.contains(key),
+            ("runs", wanted, Some(found)) => found.as_u64() >= wanted.as_u64(),
+            // The same file lies elsewhere on another host.
+            ("adapter", Value::String(wanted), Some(Value::String(found))) => {
+                Path::new(wanted).file_name() == Path::new(found).file_name()
+                    && (has_name || !self.cell.axes.contains(key))
+            }
+            ("model", Value::String(name), Some(own)) => {
+                own == name || Architecture::named(name).is_some_and(|model| json!(model) == found["architecture"])
+            }
+            (_, Value::String(wanted), Some(Value::String(found))) => fold(wanted) == fold(found),
+            (_, wanted, Some(found)) => wanted == found,
+        };
+        self.keys.iter().all(agrees)
+    }
+}
