@@ -358,3 +358,114 @@ fn sizes_that_a_file_does_not_hold_are_refused_without_allocating() {
         sandbox.run_within("-d 262144 -t 5", &format!("quality {file} {file}")).expect(3, file);
     }
 }
+
+#[test]
+fn no_part_of_a_folder_is_passed_over_in_silence() {
+    let sandbox = Sandbox::new();
+    sandbox.json(0, "run --steps 2 --width 32 --height 32 --capture --output capture");
+    for (side, level) in [("a", 0.2), ("b", 0.7)] {
+        for folder in ["gray", "pictures", "named"] {
+            sandbox.write(
+                &format!("{folder}-{side}/latents.safetensors"),
+                sandbox.read("capture/latents.safetensors"),
+            );
+        }
+        sandbox
+            .write(&format!("gray-{side}/frames.npy"), npy("<f4", &[2, 16, 16], &float_bytes([level; 512])));
+        let picture = sandbox.path(&format!("pictures-{side}/0.png"));
+        image::save_buffer(picture, &[(level * 255.0) as u8; 768], 16, 16, image::ColorType::Rgb8).unwrap();
+        sandbox.write(&format!("named-{side}/output.mp4"), "");
+    }
+    sandbox.run("quality gray-a gray-b --layout latent").expect(1, "psnr_db");
+    sandbox.run("quality pictures-a pictures-b").expect(1, "psnr_db");
+    sandbox.run("quality named-a named-b").expect(2, "output.mp4: is not read");
+    sandbox.run("quality pictures-a pictures-b --picture pictures-b/1.png").expect(2, "inside one");
+    sandbox.write("gray-a/latents.npy", "");
+    sandbox.run("quality gray-a gray-a").expect(0, "latents.npy in gray-a");
+    sandbox.run("quality gray-a gray-a --min spectral_cosine=0.99").expect(4, "no sound");
+    sandbox.run("quality gray-a capture --calibrate ours.toml").expect(2, "cannot calibrate");
+}
+
+#[test]
+fn no_part_of_a_clip_is_passed_over_in_silence() {
+    let sandbox = Sandbox::new();
+    let clip = format!("{PATTERN}:duration=1");
+    for line in [
+        format!("{clip} -f lavfi -i sine=duration=1 -c:v ffv1 -c:a pcm_s16le a.mkv"),
+        "-i a.mkv -itsoffset 0.5 -i a.mkv -map 0:v -map 1:a -c copy late.mkv".into(),
+        "-i a.mkv -map 0:v -map 0:a -map 0:a -c copy tracks.mkv".into(),
+        "-i a.mkv -vf setpts=N*N/24/TB -vsync passthrough -c:v ffv1 -c:a copy slow.mkv".into(),
+        format!("{clip} -vf format=rgba,colorchannelmixer=aa=0.5 -c:v png clear.mov"),
+        format!("{clip} -vf format=rgba -c:v png opaque.mov"),
+        "-i opaque.mov -pix_fmt rgb24 -c:v png plain.mov".into(),
+        format!("{clip} -f apng animated.png"),
+        format!("{clip} -pix_fmt yuv420p large.h264"),
+        format!("{clip} -s 64x48 -pix_fmt yuv420p small.h264"),
+    ] {
+        sandbox.ffmpeg(&line);
+    }
+    sandbox.write("resized.h264", [sandbox.read("large.h264"), sandbox.read("small.h264")].concat());
+    for (pair, code, text) in [
+        ("a.mkv late.mkv", 1, "sound after the first frame: 0.500 s"),
+        ("a.mkv tracks.mkv", 2, "several audio tracks"),
+        ("a.mkv slow.mkv", 1, "frames a second"),
+        ("plain.mov clear.mov", 2, "transparent"),
+        ("plain.mov opaque.mov --preset exact", 0, ""),
+        ("animated.png animated.png", 2, "is animated"),
+        ("resized.h264 resized.h264", 3, "change size"),
+    ] {
+        sandbox.run(&format!("quality {pair}")).expect(code, text);
+    }
+    for (format, planes) in [("yuva444p10le", "10-bit YUV 4:4:4"), ("yuv440p", "4:4:0"), ("yuv411p", "4:1:1")]
+    {
+        sandbox.ffmpeg(&format!("{clip} -pix_fmt {format} -c:v ffv1 {format}.mkv"));
+        sandbox
+            .run(&format!("quality {format}.mkv plain.mov --min ssim=0.5 --min psnr_db=20"))
+            .expect(0, planes);
+    }
+}
+
+#[test]
+fn a_copy_in_another_container_is_the_same_clip() {
+    let sandbox = Sandbox::new();
+    let tagged = "-frames:v 124 -pix_fmt yuv420p -colorspace bt709 -preset ultrafast -movflags faststart";
+    sandbox.ffmpeg(&format!("{PATTERN} {tagged} a.mp4"));
+    sandbox.ffmpeg(&format!(
+        "{PATTERN}:duration=2 -vf select=mod(n\\\\,4) -vsync vfr -pix_fmt yuv420p uneven.mp4"
+    ));
+    for (from, to) in
+        [("a.mp4", "b.mkv"), ("b.mkv", "back.mp4"), ("a.mp4", "b.avi"), ("uneven.mp4", "uneven.mkv")]
+    {
+        sandbox.ffmpeg(&format!("-i {from} -c copy {to}"));
+        sandbox.json(0, &format!("quality {from} {to} --preset exact"));
+    }
+    sandbox.ffmpeg("-i a.mp4 b.y4m");
+    sandbox.json(0, "quality a.mp4 b.y4m --preset exact");
+    sandbox.json(1, "quality a.mp4 b.y4m --matrix bt601");
+    sandbox.ffmpeg("-ss 1.01 -i a.mp4 -c copy edited.mp4");
+    sandbox.json(0, "inspect edited.mp4 --no-audio --fps 24");
+}
+
+#[test]
+fn a_tensor_is_not_taken_for_what_would_flatter_it() {
+    let sandbox = Sandbox::new();
+    for (side, sign) in [("a", 1.0), ("audio_b", -1.0)] {
+        let values = || float_bytes((0..32_768).map(|at| sign * (at as f32).sin()));
+        sandbox.write(&format!("{side}.npy"), npy("<f4", &[2, 32, 512], &values()));
+        sandbox.write(&format!("hidden{sign}.npy"), npy("<f4", &[1, 8, 4096], &values()));
+        let levels: Vec<_> =
+            textured([2, 16, 16], side.len() * 9).iter().flat_map(|&level| [level, 0]).collect();
+        sandbox.write(&format!("wide{sign}.npy"), npy("<u2", &[2, 16, 16, 3], &levels));
+    }
+    sandbox.run("quality hidden1.npy hidden-1.npy").expect(1, "rel_l2");
+    sandbox.run("quality a.npy audio_b.npy").expect(1, "rel_l2");
+    sandbox.run("quality wide1.npy wide-1.npy").expect(2, "--range byte");
+    sandbox.run("quality wide1.npy wide-1.npy --range byte").expect(1, "psnr_db");
+
+    let clip = textured([4, 12, 14], 55);
+    let plane =
+        |at: usize| clip[(at / 6 * 2 + at % 2) * 504 + at / 2 % 3..][..502].iter().step_by(3).copied();
+    sandbox.write("latent_decoded.npy", npy("|u1", &[4, 12, 14, 3], &clip));
+    sandbox.write("batch.npy", npy("|u1", &[2, 3, 2, 12, 14], &(0..12).flat_map(plane).collect::<Vec<_>>()));
+    sandbox.json(0, "quality latent_decoded.npy batch.npy --preset exact");
+}

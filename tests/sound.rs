@@ -147,3 +147,22 @@ fn aac_padding_and_delay_are_reported_and_a_missing_track_fails() {
     sandbox.ffmpeg("-i with.mp4 -an -c copy without.mp4");
     sandbox.run("quality with.mp4 without.mp4").expect(1, "sound: absent");
 }
+
+#[test]
+fn only_silence_is_taken_for_padding_and_a_stated_length_is_held_to() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .ffmpeg("-f lavfi -i anoisesrc=duration=2:sample_rate=32000:color=brown:seed=1 -rf64 always a.wav");
+    for line in ["-b:a 160k a.m4a", "-t 1.9 short.wav", "-af adelay=96 -b:a 160k late.m4a", "a.mp3"] {
+        sandbox.ffmpeg(&format!("-i a.wav {line}"));
+    }
+    for other in ["short.wav", "late.m4a"] {
+        sandbox.run(&format!("quality a.m4a {other}")).expect(1, "samples: ");
+    }
+    for whole in ["a.wav", "a.mp3"] {
+        sandbox.json(0, &format!("inspect {whole}"));
+        let bytes = sandbox.read(whole);
+        sandbox.write(&format!("cut-{whole}"), &bytes[..bytes.len() / 4 * 2]);
+        sandbox.run(&format!("inspect cut-{whole}")).expect(3, "cut off");
+    }
+}

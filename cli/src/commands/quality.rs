@@ -56,6 +56,7 @@ impl QualityFlags {
         thresholds.ssim = self.ssim.unwrap_or(thresholds.ssim);
         thresholds.min.extend(self.min.iter().cloned());
         thresholds.max.extend(self.max.iter().cloned());
+        thresholds.required = self.min.iter().chain(&self.max).map(|(name, _)| name.clone()).collect();
         thresholds.validate()
     }
 
@@ -147,16 +148,23 @@ impl Quality {
         self.per_frame.iter().try_for_each(|path| check_replaceable(path, "csv"))?;
         self.picture.iter().try_for_each(|path| check_replaceable(path, "png"))?;
         for written in self.per_frame.iter().chain(&self.picture) {
-            if pair.iter().any(|input| {
-                input
-                    .canonicalize()
-                    .is_ok_and(|input| written.canonicalize().is_ok_and(|written| written.starts_with(input)))
-            }) {
-                return Err(Error::at(written, "is one of the inputs; choose another name"));
+            // A new picture in a folder of frames would become one of them.
+            let places = [written.clone(), Path::new(".").join(written).with_file_name("")];
+            let mut places = places.iter().filter_map(|place| place.canonicalize().ok());
+            if places
+                .any(|place| pair.iter().any(|input| input.canonicalize().is_ok_and(|input| input == place)))
+            {
+                return Err(Error::at(written, "is one of the inputs, or inside one; choose another name"));
             }
         }
         if let Some(file) = &self.calibrate {
             let Compared { result, .. } = self.flags.compare(pair, output)?;
+            if !result.is_matched {
+                return Err(Error::at(
+                    pair[1],
+                    "has another shape than the reference, or NaN, so it cannot calibrate",
+                ));
+            }
             Thresholds::calibrated(&result.metrics, result.thresholds.ssim)?.save(file)?;
             self.flags.preset = Some(file.display().to_string());
         }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::frame::{Colour, Format};
 use crate::health::{warn_of_frames, warn_of_sound};
 use crate::media::{Array, Hints, Media, Sound, Video};
-use crate::metrics::sound::{Excerpt, Levels, MAX_PADDING};
+use crate::metrics::sound::{Excerpt, Levels, MAX_DELAY};
 use crate::metrics::video::Method;
 use crate::metrics::{Metrics, greatest, latent, least, sound, video};
 use crate::thresholds::Kind;
@@ -18,8 +18,8 @@ use crate::{FrameScore, Progress, SsimVariant, Thresholds};
 
 const SAME_SHAPE: Rule = Rule {
     name: "same-shape",
-    explanation: "Both sides hold the same kinds of media, of the same length, size and rate. Nothing is resized, \
-        resampled or trimmed to make them fit, except a lossy codec's padding, which is reported.",
+    explanation: "Both sides hold the same kinds of media, of the same length, size, rate and start. Nothing is \
+        resized, resampled or trimmed to make them fit, except a lossy codec's silent padding, which is reported.",
     help: "Generate both with the same request. To compare a part on purpose, cut it out first.",
 };
 const FINITE: Rule = Rule {
@@ -95,6 +95,9 @@ pub struct Comparison {
     /// By frame.
     #[serde(skip)]
     pub frames: Vec<FrameScore>,
+    /// Whether both sides have the same shape and finite values.
+    #[serde(skip)]
+    pub is_matched: bool,
 }
 
 struct Judge<'a> {
@@ -108,7 +111,11 @@ struct Judge<'a> {
 pub fn compare(reference: &Path, candidate: &Path, options: Options<'_>) -> Result<(Comparison, Checks)> {
     let open = |path| Media::open(path, options.hints);
     let (a, b) = rayon::join(|| open(reference), || open(candidate));
-    let (a, b) = (a?, b?);
+    let (a, mut b) = (a?, b?);
+    // Two lone tensors are a pair, whatever their files are called.
+    if let (Some(name), 1, 1) = (a.tensors.keys().next(), a.tensors.len(), b.tensors.len()) {
+        b.tensors = b.tensors.into_values().map(|tensor| (name.clone(), tensor)).collect();
+    }
     let result = Comparison {
         identical: true,
         metrics: Metrics::default(),
@@ -117,9 +124,15 @@ pub fn compare(reference: &Path, candidate: &Path, options: Options<'_>) -> Resu
         size: None,
         diagnosis: Diagnosis::default(),
         frames: Vec::new(),
+        is_matched: true,
     };
     let mut judge =
         Judge { paths: [reference, candidate], result, checks: Checks::default(), held: Vec::new() };
+    for (path, unread) in
+        [(reference, &a.unread), (candidate, &b.unread)].into_iter().filter(|side| !side.1.is_empty())
+    {
+        judge.checks.skip(format!("{} in {}", unread.join(", "), path.display()), "give such files directly");
+    }
     judge.videos([a.video, b.video], options.progress)?;
     let [sound_a, sound_b] = [a.sound, b.sound].map(|sound| sound.map(|open| open()).transpose());
     judge.sounds([sound_a?, sound_b?])?;
@@ -135,7 +148,7 @@ impl Judge<'_> {
     fn same<T: PartialEq + std::fmt::Display>(&mut self, what: &str, [expected, found]: [T; 2]) -> bool {
         let is_same = expected == found;
         if !is_same {
-            self.result.identical = false;
+            (self.result.identical, self.result.is_matched) = (false, false);
             self.checks.gate(SAME_SHAPE.gate(
                 GateStatus::Failed,
                 format!("{what}: {found}"),
@@ -152,7 +165,7 @@ impl Judge<'_> {
 
     fn require_finite(&mut self, what: &str, figure: f64) {
         if !figure.is_finite() {
-            self.result.identical = false;
+            (self.result.identical, self.result.is_matched) = (false, false);
             self.checks.gate(FINITE.gate(
                 GateStatus::Failed,
                 format!("NaN or infinity in {what}"),
@@ -171,7 +184,10 @@ impl Judge<'_> {
             ssim: thresholds.ssim,
             low_frequency: thresholds.gated().any(|metric| metric.kind == Kind::Blocks),
         };
-        if let Some((ours, theirs)) = a.fps.zip(b.fps).filter(|&(ours, theirs)| !same_rate(ours, theirs)) {
+        if let Some((ours, theirs)) = a.fps.zip(b.fps)
+            && !same_rate(ours, theirs)
+            && (ours - theirs).abs() > a.fps_error + b.fps_error
+        {
             self.same("frames a second", [ours, theirs]);
         }
         if !self
@@ -182,7 +198,7 @@ impl Judge<'_> {
         if a.float_range.zip(b.float_range).is_some_and(|(ours, theirs)| ours != theirs) {
             return Err(Error::at(
                 self.paths[1],
-                "its floats span another range than the reference's; give --range",
+                "its floats span another range than the reference's; give the --range of both, or rescale one",
             ));
         }
         let stored = method.ssim == SsimVariant::Ffmpeg;
@@ -209,8 +225,16 @@ impl Judge<'_> {
         Ok(Some(method))
     }
 
-    fn videos(&mut self, videos: [Option<Video>; 2], progress: Progress<'_>) -> Result<()> {
+    fn videos(&mut self, mut videos: [Option<Video>; 2], progress: Progress<'_>) -> Result<()> {
         self.both_hold("frames", &videos);
+        if let [Some(a), Some(b)] = &mut videos
+            && (a.borrow_matrix(b.format) || b.borrow_matrix(a.format))
+        {
+            self.note(format!(
+                "Y4M names no matrix, so both are read as {}; --matrix says otherwise",
+                a.format
+            ));
+        }
         let method = match &videos {
             [Some(a), Some(b)] => self.method([a, b])?,
             _ => None,
@@ -253,6 +277,7 @@ impl Judge<'_> {
     fn sounds(&mut self, sounds: [Option<Sound>; 2]) -> Result<()> {
         self.both_hold("sound", &sounds);
         let [Some(a), Some(b)] = &sounds else { return Ok(()) };
+        let mut powers = Vec::new();
         for (path, sound) in self.paths.into_iter().zip([a, b]) {
             if sound.length == 0 {
                 return Err(Error::malformed(path, "has no samples"));
@@ -260,20 +285,29 @@ impl Judge<'_> {
             let levels = Levels::of(sound)?;
             self.require_finite("the sound", levels.rms);
             warn_of_sound(path, levels, &mut self.checks);
+            powers.push(levels.rms.powi(2));
         }
         if !(self.same("sample rate", [a.rate, b.rate]) & self.same("channels", [a.channels, b.channels])) {
             return Ok(());
         }
-        let (surplus, longer) = (a.length.abs_diff(b.length), usize::from(b.length > a.length));
-        let is_padding = [a, b][longer].padded && surplus <= MAX_PADDING;
-        if !is_padding && !self.same("samples", [a.length, b.length]) {
-            return Ok(());
+        // Some containers show a codec's delay as an early start.
+        let slack = if a.padded || b.padded { MAX_DELAY as f64 / f64::from(a.rate) } else { 0.0 };
+        if (a.delay - b.delay).abs() > slack + 2e-3 {
+            self.same("sound after the first frame", [a, b].map(|sound| format!("{:.3} s", sound.delay)));
         }
+        let (surplus, longer) = (a.length.abs_diff(b.length), usize::from(b.length > a.length));
         let lag = sound::lag([a, b])?;
         // Padding in front is the codec's delay; any other lag is the output's own.
         let mut starts = [0; 2];
         let delay = if longer == 1 { lag } else { -lag };
-        starts[longer] = usize::try_from(delay).ok().filter(|&delay| delay <= surplus).unwrap_or(0);
+        starts[longer] =
+            usize::try_from(delay).ok().filter(|&delay| delay <= surplus.min(MAX_DELAY)).unwrap_or(0);
+        let kept = starts[longer]..starts[longer] + a.length.min(b.length);
+        if !sound::is_padding([a, b][longer], kept, powers[longer])?
+            && !self.same("samples", [a.length, b.length])
+        {
+            return Ok(());
+        }
         let excerpts = [(a, starts[0]), (b, starts[1])].map(|(sound, start)| Excerpt {
             sound,
             start,
@@ -314,9 +348,9 @@ impl Judge<'_> {
         {
             return Ok(());
         }
-        let (kind, prefix) = match name {
-            "video_latents" => (Kind::VideoLatent, "video_latent"),
-            "audio_latents" => (Kind::AudioLatent, "audio_latent"),
+        let (kind, prefix) = match name.trim_end_matches('s') {
+            "video_latent" => (Kind::VideoLatent, "video_latent"),
+            "audio_latent" => (Kind::AudioLatent, "audio_latent"),
             _ => (Kind::OtherTensors, "tensor"),
         };
         let latent::Distance { moments, largest_error } = latent::distance(a, b)?;
@@ -335,9 +369,11 @@ impl Judge<'_> {
     fn apply_thresholds(&mut self) {
         let Comparison { thresholds, metrics, identical, .. } = &self.result;
         let mut gated = Vec::new();
-        for metric in
-            thresholds.gated().filter(|metric| self.held.iter().any(|kind| kind.name() == metric.kind.name()))
-        {
+        for metric in thresholds.gated() {
+            let is_held = self.held.iter().any(|kind| kind.name() == metric.kind.name());
+            if !is_held && !thresholds.required.iter().any(|name| name == metric.name) {
+                continue;
+            }
             gated.push(metric.kind.name());
             let (low, high) = (thresholds.min.get(metric.name), thresholds.max.get(metric.name));
             let limits =
@@ -352,8 +388,11 @@ impl Judge<'_> {
                         budget,
                     )
                 }
-                None => {
+                None if is_held => {
                     metric.rule().gate(GateStatus::Inconclusive, "not taken with this SSIM variant", budget)
+                }
+                None => {
+                    metric.rule().gate(GateStatus::Inconclusive, format!("no {}", metric.kind.name()), budget)
                 }
             });
         }

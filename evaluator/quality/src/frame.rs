@@ -10,10 +10,14 @@ use memmap2::Mmap;
 pub const MAX_SIDE: usize = 16_384;
 
 /// How luma and chroma were formed from RGB.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Matrix {
+    /// Standard definition, and what ffmpeg assumes
+    #[default]
     Bt601,
+    /// High definition
     Bt709,
+    /// Ultra-high definition
     Bt2020,
 }
 

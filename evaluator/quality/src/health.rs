@@ -184,6 +184,9 @@ pub fn inspect(
             None => {}
         }
     }
+    if !media.unread.is_empty() {
+        checks.skip(media.unread.join(", "), "give such files directly");
+    }
     if !unchecked.is_empty() {
         checks.skip(unchecked.join(", "), "nothing says what to expect, or the format does not hold it");
     }

@@ -13,6 +13,7 @@ mod rgb;
 mod thresholds;
 
 pub use comparison::{Comparison, Diagnosis, Options, compare};
+pub use frame::Matrix;
 pub use health::{Inspection, health_of_frames, inspect};
 pub use media::{AxisOrder, FloatRange, Hints, holds_frames};
 pub use metrics::video::{FrameScore, SsimVariant};

@@ -74,6 +74,7 @@ fn convert<T: Sample + Into<i32>>(
             let stored = &chroma[(plane * chroma_height + (line >> down)) * chroma_width..][..chroma_width];
             match across {
                 0 => wide.copy_from_slice(stored),
+                2 => wide.chunks_exact_mut(4).zip(stored).for_each(|(four, &sample)| four.fill(sample)),
                 _ => wide
                     .as_chunks_mut()
                     .0

@@ -153,6 +153,9 @@ pub struct Thresholds {
     pub min: UniqueMap<f64>,
     /// Upper limits by metric.
     pub max: UniqueMap<f64>,
+    /// Metrics that were asked for by name, and so must be measured.
+    #[serde(skip)]
+    pub required: Vec<String>,
 }
 
 impl Thresholds {

@@ -8,50 +8,20 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use flopgate_schemas::{Error, Result};
-use serde::Deserialize;
 use tempfile::TempDir;
 
+use super::probe::{Pixels, Probe, QUESTIONS, Stream};
 use super::read_ahead::ReadAhead;
-use super::y4m::ratio;
-use super::{Media, Pending, Sound, Video, wav};
-use crate::frame::{Colour, Depth, Format, Frame, Matrix};
+use super::{Hints, Media, Pending, Sound, TRANSPARENT, Video, wav};
+use crate::frame::{Format, Frame};
+use crate::metrics::sound::MAX_PADDING;
 
 /// Playlists and concatenations could make ffmpeg open other files or hosts.
 const CONTAINERS: &str = "mov,matroska,avi,mpegts,ogg,flv,nut,ivf,gif,h264,hevc,aac,mp3,flac";
 const READ_AHEAD_BYTES: usize = 16 << 20;
+const SIZE_GUARD: &str = "crop";
 const LOG: &str = "errors.log";
 const SOUND: &str = "sound.wav";
-
-#[derive(Deserialize)]
-struct Probe {
-    streams: Vec<Stream>,
-    library_versions: Vec<Library>,
-}
-
-#[derive(Deserialize)]
-struct Library {
-    name: String,
-    major: u32,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Stream {
-    index: u32,
-    codec_type: String,
-    codec_name: String,
-    width: usize,
-    height: usize,
-    pix_fmt: String,
-    color_range: String,
-    color_space: String,
-    avg_frame_rate: String,
-    r_frame_rate: String,
-    nb_frames: String,
-    duration: String,
-    disposition: serde_json::Value,
-    side_data_list: Vec<serde_json::Value>,
-}
 
 fn command(program: &str, path: &Path) -> Command {
     let mut input = OsString::from("file:");
@@ -78,6 +48,9 @@ fn unavailable(program: &str, path: &Path, error: &std::io::Error) -> Error {
 
 fn damaged(path: &Path, log: &[u8]) -> Error {
     let log = String::from_utf8_lossy(log);
+    if log.contains(&format!("[Parsed_{SIZE_GUARD}")) {
+        return Error::malformed(path, "its frames change size");
+    }
     Error::malformed(
         path,
         format!(
@@ -87,18 +60,12 @@ fn damaged(path: &Path, log: &[u8]) -> Error {
     )
 }
 
-pub fn open(path: &Path) -> Result<Media> {
-    let mut probe = command("ffprobe", path);
-    let output = probe.args(["-of", "json", "-show_streams", "-show_library_versions"]).output();
+pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
+    let output = command("ffprobe", path).args(QUESTIONS).output();
     let output = output.map_err(|error| unavailable("ffprobe", path, &error))?;
     let probe: Probe = serde_json::from_slice(&output.stdout).map_err(|_| damaged(path, &output.stderr))?;
-    let find = |kind: &str| {
-        probe
-            .streams
-            .iter()
-            .find(|stream| stream.codec_type == kind && stream.disposition["attached_pic"] != 1)
-    };
-    let (pictures, sound) = (find("video"), find("audio"));
+    let track = |kind| probe.track(kind).map_err(|cause| Error::at(path, cause));
+    let (pictures, sound) = (track("video")?, track("audio")?);
     if !output.status.success() || pictures.or(sound).is_none() {
         return Err(damaged(path, &output.stderr));
     }
@@ -111,27 +78,22 @@ pub fn open(path: &Path) -> Result<Media> {
             .args(["-map", &format!("0:{}", stream.index), "-c:a", "pcm_f64le", "-rf64", "auto"])
             .arg(scratch.path().join(SOUND));
     }
-    let format =
-        pictures.map(|stream| stream.format().map_err(|cause| Error::malformed(path, cause))).transpose()?;
-    if let Some((stream, (_, pixel_format))) = pictures.zip(format.as_ref()) {
-        // ffmpeg 5.1 brought the new name, and later versions dropped the old one.
-        let is_recent =
-            probe.library_versions.iter().any(|library| library.name == "libavformat" && library.major >= 60);
-        ffmpeg.args([
-            "-map",
-            &format!("0:{}", stream.index),
-            if is_recent { "-fps_mode" } else { "-vsync" },
-            "passthrough",
-        ]);
+    let pixels = pictures.map(|stream| stream.pixels(hints.matrix.unwrap_or_default()));
+    let pixels = pixels.transpose().map_err(|cause| Error::malformed(path, cause))?;
+    if let Some((stream, Pixels { format: Format { width, height, .. }, name, .. })) =
+        pictures.zip(pixels.as_ref())
+    {
+        let keep_times = if probe.is_recent() { "-fps_mode" } else { "-vsync" };
+        // This crops nothing, and fails on a frame of another size, which the pipe could not show.
+        let same_size = format!("{SIZE_GUARD}=w='iw*eq(iw,{width})':h='ih*eq(ih,{height})':exact=1");
+        ffmpeg.args(["-map", &format!("0:{}", stream.index), keep_times, "passthrough", "-vf", &same_size]);
         ffmpeg.args([
             "-threads",
             "1",
-            "-autoscale",
-            "0",
             "-enc_time_base",
             "1/90000",
             "-pix_fmt",
-            pixel_format,
+            name,
             "-f",
             "rawvideo",
             "pipe:1",
@@ -145,52 +107,26 @@ pub fn open(path: &Path) -> Result<Media> {
         .map_err(|error| unavailable("ffmpeg", path, &error))?;
     let mut decoder = Decoder { child, path: path.to_owned(), scratch: scratch.clone() };
 
-    let video = match pictures.zip(format) {
-        Some((stream, (format, _))) => Some(decoder.into_video(stream, format)),
+    let video = match pictures.zip(pixels) {
+        Some((stream, pixels)) => Some(decoder.into_video(&probe, stream, pixels)),
         None => decoder.finish().map(|()| None)?,
     };
     let sound = sound.map(|stream| {
-        let padded =
-            !stream.codec_name.starts_with("pcm_") && !matches!(&*stream.codec_name, "flac" | "alac");
-        Box::new(move || Ok(Sound { padded, ..wav::open(&scratch.path().join(SOUND))? })) as _
+        let (padded, due, path) = (stream.is_lossy(), probe.seconds_due(stream), path.to_owned());
+        let delay = pictures.map_or(0.0, |pictures| stream.start() - pictures.start());
+        let open = move || {
+            let sound = Sound { padded, delay, ..wav::open(&scratch.path().join(SOUND))? };
+            match sound.length as f64 / f64::from(sound.rate) {
+                held if held + MAX_PADDING as f64 / f64::from(sound.rate) < due => Err(Error::malformed(
+                    &path,
+                    format!("is cut off: it declares {due} s and holds {held:.3}"),
+                )),
+                _ => Ok(sound),
+            }
+        };
+        Box::new(open) as _
     });
     Ok(Media { video, sound, could_have_sound: true, ..Media::default() })
-}
-
-impl Stream {
-    /// The decoded format, with ffmpeg's name for it.
-    fn format(&self) -> Result<(Format, String), String> {
-        let name = self.pix_fmt.as_str();
-        let bits = [16, 14, 12, 10, 9]
-            .into_iter()
-            .find(|bits| name.contains(&format!("p{bits}")) || name.contains(&format!("y{bits}")));
-        let matrix = match self.color_space.as_str() {
-            "bt709" => Matrix::Bt709,
-            "bt2020nc" => Matrix::Bt2020,
-            _ => Matrix::Bt601,
-        };
-        let yuv = |subsampling| Colour::Yuv {
-            subsampling,
-            matrix,
-            full_range: self.color_range == "pc" || name.starts_with("yuvj"),
-        };
-        let (colour, bits, name) = match name.replace("yuvj", "yuv").get(..7).unwrap_or(name) {
-            _ if name.ends_with("be") || name.contains("48") || name.starts_with("gbr") && bits.is_some() => {
-                (Colour::Rgb, Some(16), "rgb48le")
-            }
-            "yuv420p" => (yuv([1, 1]), bits, name),
-            "yuv422p" => (yuv([1, 0]), bits, name),
-            "yuv444p" => (yuv([0, 0]), bits, name),
-            "gray" | "gray10l" | "gray12l" | "gray16l" => (Colour::Gray, bits, name),
-            _ => (Colour::Rgb, None, "rgb24"),
-        };
-        let is_turned = |data: &serde_json::Value| {
-            data["rotation"].as_i64().is_some_and(|degrees| degrees.rem_euclid(180) == 90)
-        };
-        let turned = self.side_data_list.iter().any(is_turned);
-        let (width, height) = if turned { (self.height, self.width) } else { (self.width, self.height) };
-        Ok((Format::new(width, height, colour, Depth::Bits(bits.unwrap_or(8)))?, name.into()))
-    }
 }
 
 struct Decoder {
@@ -208,35 +144,33 @@ impl Decoder {
         if status.success() && log.is_empty() { Ok(()) } else { Err(damaged(&self.path, &log)) }
     }
 
-    fn into_video(mut self, stream: &Stream, format: Format) -> Video {
+    fn into_video(mut self, probe: &Probe, stream: &Stream, pixels: Pixels) -> Video {
         let mut pipe = self.child.stdout.take().expect("the output is piped");
         // Fewer, larger reads are faster; the default size works too.
         #[cfg(target_os = "linux")]
         let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 1 << 20);
-        let fps = ratio(&stream.avg_frame_rate).or(ratio(&stream.r_frame_rate));
-        let declared_frames: Option<u64> = stream.nb_frames.parse().ok();
-        // An edit list honestly hides frames, and shortens the duration with them.
-        let playing =
-            stream.duration.parse::<f64>().ok().zip(fps).map(|(seconds, fps)| (seconds * fps - 1.5) as u64);
-        let due = declared_frames.zip(playing).map_or(0, |(declared, playing)| declared.min(playing));
+        let (fps, fps_error) = probe.fps(stream).unzip();
+        let (declared_frames, due) = (stream.declared_frames(), probe.frames_due(stream));
+        let (format, size) = (pixels.format, pixels.bytes());
 
         let (mut decoded, mut is_over) = (0, false);
         let mut next = move || {
             if std::mem::replace(&mut is_over, true) {
                 return Ok(None);
             }
-            let mut bytes = Vec::with_capacity(format.bytes());
+            let mut bytes = Vec::with_capacity(size);
             (&mut pipe)
-                .take(format.bytes() as u64)
+                .take(size as u64)
                 .read_to_end(&mut bytes)
                 .map_err(|error| Error::at(&self.path, error))?;
-            if bytes.len() == format.bytes() {
+            if bytes.len() == size {
+                let bytes = pixels.opaque(bytes).ok_or_else(|| Error::at(&self.path, TRANSPARENT))?;
                 (decoded, is_over) = (decoded + 1, false);
                 return Ok(Some(Box::new(move || Ok(Frame::from_bytes(format, bytes.into()))) as Pending));
             }
             self.finish()?;
             match declared_frames {
-                _ if !bytes.is_empty() => Err(Error::malformed(&self.path, "its frames change size")),
+                _ if !bytes.is_empty() => Err(Error::malformed(&self.path, "its last frame is incomplete")),
                 Some(declared) if decoded < due => Err(Error::malformed(
                     &self.path,
                     format!("is cut off: it declares {declared} frames and holds {decoded}"),
@@ -247,7 +181,15 @@ impl Decoder {
         // A thread keeps the pipe empty, so that one clip's decoder never waits for the other's.
         let depth = (READ_AHEAD_BYTES / format.bytes()).min(4);
         let frames = Box::new(ReadAhead::new(std::iter::from_fn(move || next().transpose()), depth));
-        Video { format, fps, declared_frames, float_range: None, frames }
+        Video {
+            format,
+            fps,
+            fps_error: fps_error.unwrap_or(0.0),
+            declared_frames,
+            float_range: None,
+            lacks_matrix: false,
+            frames,
+        }
     }
 }
 

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use flopgate_schemas::directory::Directory;
 use flopgate_schemas::{Error, Result};
+use image::codecs::png::PngDecoder;
 use image::{DynamicImage, ImageFormat, ImageReader};
 
-use super::{Video, extension};
+use super::{TRANSPARENT, Video, extension};
 use crate::frame::{Colour, Depth, Format, Frame, Samples};
 
 /// The pictures of a folder in order, or `None` if it has none. Gaps and repeats are errors.
@@ -66,9 +67,12 @@ fn decode(path: &Path) -> Result<Frame> {
     if reader.format() == Some(ImageFormat::Jpeg) && last_marker != Some(&[0xFF, 0xD9]) {
         return Err(Error::malformed(path, "is cut off"));
     }
+    if PngDecoder::new(std::io::Cursor::new(&bytes)).and_then(|png| png.is_apng()).unwrap_or(false) {
+        return Err(Error::at(path, "is animated; write its frames with `ffmpeg -i FILE frames/%d.png`"));
+    }
     let picture = reader.decode().map_err(|error| Error::malformed(path, error))?;
     if picture.color().has_alpha() && is_see_through(&picture) {
-        return Err(Error::at(path, "has transparent pixels; flatten it first"));
+        return Err(Error::at(path, TRANSPARENT));
     }
     let (width, height) = (picture.width() as usize, picture.height() as usize);
     let (bits, samples) = if picture.color().bytes_per_pixel() == picture.color().channel_count() {

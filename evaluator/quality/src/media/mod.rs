@@ -2,7 +2,9 @@
 
 mod array;
 mod ffmpeg;
+mod folder;
 mod images;
+mod probe;
 mod read_ahead;
 mod tensors;
 mod wav;
@@ -13,11 +15,13 @@ use std::ops::Range;
 use std::path::Path;
 
 pub use array::Array;
-use flopgate_schemas::directory::{AUDIO, CONTRACT, Directory, FRAMES, LATENTS, VIDEO};
 use flopgate_schemas::{Error, Result};
+pub use folder::holds_frames;
 pub use tensors::{AxisOrder, FloatRange, Hints};
 
-use crate::frame::{Format, Frame};
+use crate::frame::{Colour, Format, Frame};
+
+const TRANSPARENT: &str = "has transparent pixels; flatten it first";
 
 /// A frame whose reading or decoding can still happen on any thread.
 pub type Pending = Box<dyn FnOnce() -> Result<Frame> + Send>;
@@ -26,14 +30,35 @@ pub struct Video {
     pub format: Format,
     /// Absent for tensors and pictures.
     pub fps: Option<f64>,
+    /// How far rounded timestamps may have moved an uneven rate.
+    pub fps_error: f64,
     /// For the progress bar; the frames themselves decide.
     pub declared_frames: Option<u64>,
     /// What floats were taken to span.
     pub float_range: Option<FloatRange>,
+    /// Whether the format has no field for its matrix, and the user gave none.
+    pub lacks_matrix: bool,
     pub frames: Box<dyn Iterator<Item = Result<Pending>> + Send>,
 }
 
 impl Video {
+    /// Takes the matrix of `other` if it has none of its own. Returns whether that changed it.
+    pub fn borrow_matrix(&mut self, other: Format) -> bool {
+        let (Colour::Yuv { matrix, .. }, Colour::Yuv { matrix: theirs, .. }) =
+            (&mut self.format.colour, other.colour)
+        else {
+            return false;
+        };
+        if !self.lacks_matrix || std::mem::replace(matrix, theirs) == theirs {
+            return false;
+        }
+        let format = self.format;
+        let retag = move |pending: Pending| Box::new(move || Ok(Frame { format, ..pending()? })) as Pending;
+        let frames = std::mem::replace(&mut self.frames, Box::new(std::iter::empty()));
+        self.frames = Box::new(frames.map(move |pending| pending.map(retag)));
+        true
+    }
+
     /// A video of `count` frames that can be read in any order.
     fn indexed(
         format: Format,
@@ -48,8 +73,10 @@ impl Video {
         Self {
             format,
             fps: None,
+            fps_error: 0.0,
             declared_frames: Some(count as u64),
             float_range: None,
+            lacks_matrix: false,
             frames: Box::new(frames),
         }
     }
@@ -62,6 +89,8 @@ pub struct Sound {
     pub length: usize,
     /// Whether a codec may have added samples at either end.
     pub padded: bool,
+    /// Seconds by which its container starts it after the frames.
+    pub delay: f64,
     pub read: Box<dyn Fn(Range<usize>) -> Result<Channels> + Send + Sync>,
 }
 
@@ -79,13 +108,15 @@ pub struct Media {
     pub tensors: BTreeMap<String, Array>,
     /// Whether the format has room for sound, so that none means a missing track.
     pub could_have_sound: bool,
+    /// Other media in the same folder.
+    pub unread: Vec<String>,
 }
 
 impl Media {
     pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
         let metadata = path.metadata().map_err(|error| Error::at(path, error))?;
         if metadata.is_dir() {
-            return Self::open_folder(path, hints);
+            return folder::open(path, hints);
         }
         if !metadata.is_file() {
             return Err(Error::at(path, "is not a regular file; save the stream first"));
@@ -94,49 +125,12 @@ impl Media {
         match extension(path).as_str() {
             "npy" => tensors::interpret(vec![Array::from_npy(path)?], hints),
             "safetensors" => tensors::interpret(Array::from_safetensors(path)?, hints),
-            "y4m" => y4m::open(path).map(video),
+            "y4m" => y4m::open(path, hints.matrix).map(video),
             "png" | "jpg" | "jpeg" => images::open(vec![path.to_owned()]).map(video),
             "wav" | "wave" => wav::open(path).map(Self::from),
             "pt" | "pth" | "npz" | "pkl" => Err(Error::at(path, conversion_advice(path))),
-            _ => ffmpeg::open(path),
+            _ => ffmpeg::open(path, hints),
         }
-    }
-
-    fn open_folder(path: &Path, hints: &Hints) -> Result<Self> {
-        let directory = Directory::open(path)?;
-        let mut media = Self::default();
-        if let Some(frames) = directory.file(FRAMES)? {
-            // A capture's frames come first and its colours last, unless the user knows better.
-            let layout = Hints { layout: hints.layout.or(Some(AxisOrder::Thwc)), ..hints.clone() };
-            media = Self::open(&frames, hints).or_else(|_| Self::open(&frames, &layout))?;
-        } else if let Some(clip) = directory.file(VIDEO)? {
-            media = Self::open(&clip, hints)?;
-        }
-        let latents = directory.file(LATENTS)?;
-        if media.video.is_none() && latents.is_none() {
-            media.video = images::in_folder(path)?.map(images::open).transpose()?;
-        }
-        if let Some(sound) = directory.file(AUDIO)? {
-            media.sound = Self::from(wav::open(&sound)?).sound;
-        }
-        if let Some(latents) = latents {
-            let as_latents = Hints { layout: Some(AxisOrder::Latent), ..Hints::default() };
-            media.tensors = Self::open(&latents, &as_latents)?.tensors;
-        }
-        if media.video.is_some() || media.sound.is_some() || !media.tensors.is_empty() {
-            return Ok(media);
-        }
-        Err(Error::at(
-            path,
-            match directory.file(CONTRACT)? {
-                Some(_) => {
-                    "is a measurement; give its capture/ folder, which `run --with-capture` writes".into()
-                }
-                None => format!(
-                    "holds none of {FRAMES}, {VIDEO}, {AUDIO} and {LATENTS}, and no PNG or JPEG frames"
-                ),
-            },
-        ))
     }
 }
 
@@ -144,12 +138,6 @@ impl From<Sound> for Media {
     fn from(sound: Sound) -> Self {
         Self { sound: Some(Box::new(|| Ok(sound))), could_have_sound: true, ..Self::default() }
     }
-}
-
-/// Whether a folder in the layout of a capture has frames, and not only latents or sound.
-pub fn holds_frames(folder: &Path) -> bool {
-    [FRAMES, VIDEO].iter().any(|name| folder.join(name).exists())
-        || !matches!(images::in_folder(folder), Ok(None))
 }
 
 fn extension(path: &Path) -> String {

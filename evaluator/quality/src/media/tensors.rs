@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{Array, Media, Sound, Video};
-use crate::frame::{Bytes, Colour, Depth, Format, Frame, Samples};
+use crate::frame::{Bytes, Colour, Depth, Format, Frame, Matrix, Samples};
 
 /// H3's rate, for sound in a tensor.
 const DEFAULT_SAMPLE_RATE: u32 = 32_000;
@@ -26,7 +26,7 @@ pub enum AxisOrder {
     Latent,
 }
 
-/// What black and white are in float frames.
+/// What black and white are in frames whose type does not say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum FloatRange {
     /// 0 to 1
@@ -35,17 +35,24 @@ pub enum FloatRange {
     Signed,
     /// 0 to 255
     Byte,
+    /// 0 to 1,023
+    TenBit,
+    /// 0 to 65,535
+    SixteenBit,
 }
 
-/// What a tensor file cannot say about itself.
+/// What a file cannot say about itself.
 #[derive(Debug, Clone, Default, Args)]
 pub struct Hints {
     /// The axes of tensors, where their shape is ambiguous
     #[arg(long, value_enum, ignore_case = true)]
     pub layout: Option<AxisOrder>,
-    /// The range of float frames, where their values are ambiguous
+    /// The range of float or 16-bit frames, where their values are ambiguous
     #[arg(long, value_enum, ignore_case = true)]
     pub range: Option<FloatRange>,
+    /// The YUV matrix of untagged clips [default: bt601, or for Y4M the other clip's]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub matrix: Option<Matrix>,
     /// The rate of sound in a tensor [default: 32000]
     #[arg(long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=768_000))]
     pub sample_rate: Option<u32>,
@@ -93,10 +100,8 @@ fn dimensions(array: &Array, order: AxisOrder) -> Option<[usize; 4]> {
     let batch: usize = batch.iter().product();
     let [frames, colours, height, width] = match (order, inner) {
         (AxisOrder::Thwc, &[frames, height, width, colours])
-        | (AxisOrder::Tchw, &[frames, colours, height, width]) => [frames, colours, height, width],
-        (AxisOrder::Cthw, &[colours, frames, height, width]) if batch == 1 => {
-            [frames, colours, height, width]
-        }
+        | (AxisOrder::Tchw, &[frames, colours, height, width])
+        | (AxisOrder::Cthw, &[colours, frames, height, width]) => [frames, colours, height, width],
         (AxisOrder::Thwc, &[height, width, colours @ (1 | 3)])
         | (AxisOrder::Tchw, &[colours @ 3, height, width]) => [1, colours, height, width],
         (AxisOrder::Thwc, &[frames, height, width]) => [frames, 1, height, width],
@@ -107,7 +112,8 @@ fn dimensions(array: &Array, order: AxisOrder) -> Option<[usize; 4]> {
 }
 
 fn axis_order(array: &Array) -> Result<AxisOrder> {
-    if array.name.to_lowercase().contains("latent") {
+    let name = array.name.to_lowercase();
+    if name.contains("latent") && !is_pixels(array.dtype) {
         return Ok(AxisOrder::Latent);
     }
     let readings = |colours: usize| {
@@ -123,12 +129,17 @@ fn axis_order(array: &Array) -> Result<AxisOrder> {
     };
     let colour = readings(3);
     let found = if colour.is_empty() && is_pixels(array.dtype) { readings(1) } else { colour };
-    match (&found[..], array.unbatched_shape()) {
+    // The gates on sound are blind to phase, so an embedding must not be taken for it.
+    let is_named_sound = ["audio", "sound", "wav", "pcm"].iter().any(|word| name.contains(word));
+    let is_sound = match *array.unbatched_shape() {
+        [(16_000..)] | [..=2, (16_000..)] | [(16_000..), ..=2] | [_, ..=2, (16_000..)] => true,
+        [(4096..)] | [..=8, (4096..)] | [(4096..), ..=8] => is_named_sound,
+        _ => false,
+    };
+    match (&found[..], &array.shape[..]) {
         ([(order, _)], _) => Ok(*order),
-        ([], [(4096..)] | [..=8, (4096..)] | [(4096..), ..=8]) if !is_pixels(array.dtype) => {
-            Ok(AxisOrder::Sound)
-        }
-        ([], _) if !is_pixels(array.dtype) => Ok(AxisOrder::Latent),
+        ([], _) if !is_pixels(array.dtype) => Ok(if is_sound { AxisOrder::Sound } else { AxisOrder::Latent }),
+        ([], [.., 4]) => Err(Error::at(&array.stored.path, "has four colours; drop the alpha first")),
         _ => Err(Error::at(
             &array.stored.path,
             format!(
@@ -143,20 +154,24 @@ fn video(array: Array, order: AxisOrder, hints: &Hints) -> Result<Video> {
     let path = array.stored.path.clone();
     let [frames, colours, height, width] = dimensions(&array, order)
         .ok_or_else(|| Error::at(&path, format!("{:?} is not {order:?} with 1 or 3 colours", array.shape)))?;
-    let (depth, float_range) = match array.dtype {
-        Dtype::U8 => (Depth::Bits(8), None),
-        Dtype::U16 => (Depth::Bits(16), None),
+    let (depth, float_range) = match (array.dtype, hints.range) {
+        (Dtype::U8, _) => (Depth::Bits(8), None),
+        (Dtype::U16, Some(FloatRange::TenBit)) => (Depth::Bits(10), None),
+        (Dtype::U16, Some(FloatRange::SixteenBit)) => (Depth::Bits(16), None),
+        (Dtype::U16, None | Some(FloatRange::Unit | FloatRange::Signed)) => (fills_its_type(&array)?, None),
         _ => (Depth::Float, Some(hints.range.map_or_else(|| float_range(&array), Ok)?)),
     };
     let colour = if colours == 3 { Colour::Rgb } else { Colour::Gray };
     let format = Format::new(width, height, colour, depth).map_err(|cause| Error::malformed(&path, cause))?;
     let (pixels, element) = (height * width, array.dtype.bitsize() / 8);
+    let clip_frames = array.shape.iter().rev().nth(2).copied().unwrap_or(1);
     let read = move |index: usize| {
         let bytes = if order == AxisOrder::Thwc || colours == 1 {
             array.bytes(index * colours * pixels..(index + 1) * colours * pixels)?
         } else {
             let start = |colour: usize| {
-                pixels * if order == AxisOrder::Tchw { 3 * index + colour } else { colour * frames + index }
+                let length = if order == AxisOrder::Tchw { 1 } else { clip_frames };
+                pixels * ((index / length * 3 + colour) * length + index % length)
             };
             let [red, green, blue] =
                 [0, 1, 2].map(|colour| array.bytes(start(colour)..start(colour) + pixels));
@@ -173,6 +188,8 @@ fn video(array: Array, order: AxisOrder, hints: &Hints) -> Result<Video> {
             Some(FloatRange::Unit) => (0.0, 1.0),
             Some(FloatRange::Signed) => (-1.0, 2.0),
             Some(FloatRange::Byte) => (0.0, 255.0),
+            Some(FloatRange::TenBit) => (0.0, 1023.0),
+            Some(FloatRange::SixteenBit) => (0.0, 65535.0),
         };
         let mut scaled = Vec::with_capacity(colours * pixels);
         for bytes in bytes.chunks(element << 12) {
@@ -189,6 +206,23 @@ fn interleave<const WIDTH: usize>(planes: &[Bytes; 3]) -> Bytes {
     let pixels: Vec<_> =
         red.iter().zip(green).zip(blue).map(|((&red, &green), &blue)| [red, green, blue]).collect();
     pixels.into_flattened().into_flattened().into()
+}
+
+/// Narrower samples are often saved as 16-bit integers, whose peak would flatter the scores.
+fn fills_its_type(array: &Array) -> Result<Depth> {
+    let mut highest = 0.0;
+    for piece in array.pieces() {
+        highest = array.values(piece)?.into_iter().fold(highest, f64::max);
+        if highest >= 4096.0 {
+            break;
+        }
+    }
+    if (1.0..4096.0).contains(&highest) {
+        let message =
+            format!("its 16-bit values end at {highest}; give --range byte, ten-bit or sixteen-bit");
+        return Err(Error::at(&array.stored.path, message));
+    }
+    Ok(Depth::Bits(16))
 }
 
 /// The narrowest usual range that holds every value. A wider guess would flatter the scores.
@@ -223,6 +257,8 @@ fn sound(array: Array, hints: &Hints) -> Result<Sound> {
         [length] => (1, length, false),
         [channels @ ..=64, length] if channels <= length => (channels, length, false),
         [length, channels @ ..=64] => (channels, length, true),
+        // Each channel of each clip is scored by itself.
+        [clips, channels, length] if clips * channels <= 64 => (clips * channels, length, false),
         _ => {
             return Err(Error::at(
                 &array.stored.path,
@@ -256,6 +292,7 @@ fn sound(array: Array, hints: &Hints) -> Result<Sound> {
         channels,
         length,
         padded: false,
+        delay: 0.0,
         read: Box::new(read),
     })
 }

@@ -20,14 +20,18 @@ pub fn open(path: &Path) -> Result<Sound> {
     if !matches!(&header[..4], b"RIFF" | b"RF64") || &header[8..] != b"WAVE" {
         return Err(stored.malformed("is not a WAV file"));
     }
-    let (mut position, mut description) = (12, None);
+    let (mut position, mut description, mut long_size) = (12, None, None);
     for _ in 0..MAX_CHUNKS {
         let chunk = stored.read(position, 8)?;
         let size = u64::from(u32::from_le_bytes([chunk[4], chunk[5], chunk[6], chunk[7]]));
         position += 8;
         match (&chunk[..4], &description) {
             (b"fmt ", _) if size >= 16 => description = Some(stored.read(position, size.min(40) as usize)?),
+            (b"ds64", _) if size >= 16 => {
+                long_size = Some(u64::from_le(bytemuck::pod_read_unaligned(&stored.read(position + 8, 8)?)))
+            }
             (b"data", Some(description)) => {
+                let size = long_size.filter(|_| size == u64::from(u32::MAX)).unwrap_or(size);
                 let size = if UNKNOWN_SIZES.contains(&size) { stored.length - position } else { size };
                 return samples(stored.clone(), description, position, size);
             }
@@ -63,7 +67,7 @@ fn samples(stored: std::sync::Arc<Stored>, description: &[u8], start: u64, size:
             );
         }
     };
-    if start + size > stored.length || !size.is_multiple_of(stride as u64) {
+    if start.saturating_add(size) > stored.length || !size.is_multiple_of(stride as u64) {
         return Err(stored.malformed(format!(
             "is cut off: it declares {size} bytes of samples and holds {}",
             stored.length - start
@@ -76,5 +80,12 @@ fn samples(stored: std::sync::Arc<Stored>, description: &[u8], start: u64, size:
         };
         Ok((0..channels).map(channel).collect())
     };
-    Ok(Sound { rate, channels, length: size as usize / stride, padded: false, read: Box::new(read) })
+    Ok(Sound {
+        rate,
+        channels,
+        length: size as usize / stride,
+        padded: false,
+        delay: 0.0,
+        read: Box::new(read),
+    })
 }

@@ -27,7 +27,7 @@ pub fn ratio(text: &str) -> Option<f64> {
         .filter(|rate| rate.is_normal() && *rate > 0.0)
 }
 
-pub fn open(path: &Path) -> Result<Video> {
+pub fn open(path: &Path, matrix: Option<Matrix>) -> Result<Video> {
     let stored = Stored::open(path)?;
     let (header, mut position) = line(&stored, 0)?;
     let tag = |name: &str| header.split(' ').skip(1).find_map(|word| word.strip_prefix(name));
@@ -36,10 +36,9 @@ pub fn open(path: &Path) -> Result<Video> {
         return Err(stored.malformed("has no Y4M header with a width and a height"));
     };
     let name = tag("C").unwrap_or("420");
-    // The format has no field for the matrix, and ffmpeg reads it as BT.601.
     let yuv = |subsampling| Colour::Yuv {
         subsampling,
-        matrix: Matrix::Bt601,
+        matrix: matrix.unwrap_or_default(),
         full_range: tag("XCOLORRANGE=") == Some("FULL"),
     };
     let kinds = [("420", yuv([1, 1])), ("422", yuv([1, 0])), ("444", yuv([0, 0])), ("mono", Colour::Gray)];
@@ -71,5 +70,13 @@ pub fn open(path: &Path) -> Result<Video> {
         ))
     };
     let frames = Box::new(std::iter::from_fn(move || next().transpose()));
-    Ok(Video { format, fps: tag("F").and_then(ratio), declared_frames, float_range: None, frames })
+    Ok(Video {
+        format,
+        fps: tag("F").and_then(ratio),
+        fps_error: 0.0,
+        declared_frames,
+        float_range: None,
+        lacks_matrix: matrix.is_none(),
+        frames,
+    })
 }

@@ -16,6 +16,8 @@ use crate::media::Sound;
 const SIZES: [usize; 3] = [512, 1024, 2048];
 /// The most that a codec's delay and its last block add together.
 pub const MAX_PADDING: usize = 4096;
+/// The longest delay of a usual codec: two blocks of MP3.
+pub const MAX_DELAY: usize = 2304;
 const LAG_WINDOW: usize = 1 << 16;
 
 /// What one sound is like by itself.
@@ -68,6 +70,18 @@ impl Levels {
             seconds(sound.length, sound.rate).into_par_iter().map(piece).collect::<Result<_>>()?;
         Ok(Self::of_samples(&pieces, sound.length, sound.channels, sound.rate))
     }
+}
+
+/// Whether all outside `kept` can be a codec's padding: short, and quiet beside the sound's mean `power`.
+pub fn is_padding(sound: &Sound, kept: Range<usize>, power: f64) -> Result<bool> {
+    let surplus = sound.length - kept.len();
+    if !sound.padded || surplus > MAX_PADDING {
+        return Ok(false);
+    }
+    let ends = [(sound.read)(0..kept.start)?, (sound.read)(kept.end..sound.length)?];
+    let energy: f64 = ends.iter().flatten().flatten().map(|sample| sample * sample).sum();
+    // An abrupt end rings on for a few samples.
+    Ok(energy / sound.channels as f64 <= power * (64.0 + 0.1 * surplus as f64))
 }
 
 /// One channel in one second: the waveform, and the magnitudes at each size.

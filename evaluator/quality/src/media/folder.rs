@@ -1,0 +1,78 @@
+//! A folder in the layout of a capture, or of pictures.
+
+use std::path::Path;
+
+use flopgate_schemas::directory::{AUDIO, CONTRACT, Directory, FRAMES, LATENTS, VIDEO};
+use flopgate_schemas::{Error, Result};
+
+use super::{AxisOrder, Hints, Media, Video, extension, images, wav};
+
+const CLIPS: [&str; 7] = ["mp4", "mkv", "mov", "webm", "avi", "y4m", "gif"];
+const OTHER_MEDIA: [&str; 7] = ["npy", "npz", "pt", "safetensors", "wav", "flac", "mp3"];
+
+/// Whether it has frames, and not only latents or sound.
+pub fn holds_frames(folder: &Path) -> bool {
+    [FRAMES, VIDEO].iter().any(|name| folder.join(name).exists())
+        || !matches!(images::in_folder(folder), Ok(None))
+}
+
+/// Whatever its shape suggests, this file holds frames. They come first and colours last, unless the user knows better.
+fn frames(path: &Path, hints: &Hints) -> Result<Option<Video>> {
+    let layout = hints.layout.filter(|layout| !matches!(layout, AxisOrder::Latent | AxisOrder::Sound));
+    let read = |layout| Media::open(path, &Hints { layout, ..hints.clone() }).map(|media| media.video);
+    match read(layout) {
+        Ok(Some(video)) => Ok(Some(video)),
+        _ => read(layout.or(Some(AxisOrder::Thwc))),
+    }
+}
+
+pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
+    let directory = Directory::open(path)?;
+    let (mut media, mut read) = (Media::default(), FRAMES);
+    if let Some(file) = directory.file(FRAMES)? {
+        media.video = frames(&file, hints)?;
+    } else if let Some(clip) = directory.file(VIDEO)? {
+        (media, read) = (Media::open(&clip, hints)?, VIDEO);
+    } else {
+        media.video = images::in_folder(path)?.map(images::open).transpose()?;
+    }
+    if let Some(sound) = directory.file(AUDIO)? {
+        media.sound = Media::from(wav::open(&sound)?).sound;
+    }
+    if let Some(latents) = directory.file(LATENTS)? {
+        let as_latents = Hints { layout: Some(AxisOrder::Latent), ..Hints::default() };
+        media.tensors = Media::open(&latents, &as_latents)?.tensors;
+    }
+    let is_empty = media.video.is_none() && media.sound.is_none() && media.tensors.is_empty();
+    if is_empty && directory.file(CONTRACT)?.is_some() {
+        return Err(Error::at(
+            path,
+            "is a measurement; give its capture/ folder, which `run --with-capture` writes",
+        ));
+    }
+    for entry in path.read_dir().map_err(|error| Error::at(path, error))? {
+        let entry = entry.map_err(|error| Error::at(path, error))?;
+        let (name, other) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if name.starts_with('.') || [read, AUDIO, LATENTS].contains(&&*name) {
+            continue;
+        }
+        let kind = extension(&other);
+        let has_frames = CLIPS.contains(&&*kind)
+            || entry.file_type().is_ok_and(|kind| kind.is_dir()) && holds_frames(&other);
+        if has_frames && media.video.is_none() {
+            let cause = format!(
+                "is not read as part of a folder, whose frames are {FRAMES}, {VIDEO} or its own pictures"
+            );
+            return Err(Error::at(&other, format!("{cause}; give it directly")));
+        }
+        media.unread.extend((has_frames || OTHER_MEDIA.contains(&&*kind)).then_some(name));
+    }
+    if is_empty {
+        return Err(Error::at(
+            path,
+            format!("holds none of {FRAMES}, {VIDEO}, {AUDIO} and {LATENTS}, and no PNG or JPEG frames"),
+        ));
+    }
+    media.unread.sort();
+    Ok(media)
+}
