@@ -58,7 +58,7 @@ def run(_: Path) -> Iterator[Result]:
         f"`flopgate.count`, one call of {BLOCKS} blocks", times[0], "PyTorch's FlopCounterMode", times[1]
     )
 
-    with CallCounter(model, None) as counted:
+    with CallCounter(model, None, lambda: True) as counted:
         model(x)
     watched, plain = _median_times(inside(Witness(model, counted, has_cache=False).watch), lambda: model(x))
     yield Result(f"Host time that a timed request's hooks add to a call of {BLOCKS} blocks", watched - plain)

@@ -51,7 +51,10 @@ fn only_the_very_configuration_covers_a_cell() {
         sandbox.write("c.toml", format!("width = 32\nheight = 32\n{keys}\n[matrix]\n{matrix}"));
         sandbox.json(code, &format!("campaign c.toml {line}"))
     };
-    sandbox.json(0, "run --width 32 --height 32 --workflow lightx2v-4 --merge-adapter --text-once --output all/merged");
+    sandbox.json(
+        0,
+        "run --width 32 --height 32 --workflow lightx2v-4 --merge-adapter --text-once --output all/merged",
+    );
     sandbox.json(0, "run --width 32 --height 32 --steps 2 --output all/short");
     let switches = "merge_adapter = [false, true]\ntext_once = [false, true]";
     let result = campaign("workflow = 'lightx2v-4'", switches, 4, "all ./all");
@@ -65,7 +68,8 @@ fn only_the_very_configuration_covers_a_cell() {
         campaign(&format!("steps = 2\n{other}"), "workflow = ['base']", 0, "--output out");
     }
     assert!(sandbox.path("out/.replaced/base-3/contract.json").exists());
-    let every_kind = "workflow = ['lightx2v-4', 'fasth3']\nmerge_adapter = [false, true]\nbackend = ['auto', 'split-kv']";
+    let every_kind =
+        "workflow = ['lightx2v-4', 'fasth3']\nmerge_adapter = [false, true]\nbackend = ['auto', 'split-kv']";
     campaign("", every_kind, 0, "--output kinds");
     campaign("workflow = 'lightx2v-4'\nsteps = 5", "lora_scale = [0.0, 1.0]", 0, "--output scales");
     campaign("steps = 2\nmax_memory_gib = 1e-9", "workflow = ['base']", 1, "all --policy valid");

@@ -273,7 +273,10 @@ fn two_engines_take_turns_and_a_quality_failure_says_what_would_hold() {
 #[test]
 fn a_table_is_never_read_by_a_guess() {
     let table = |header: &str, cells: [&str; 4]| {
-        let rows = ["stock", "stock", "fused", "fused"].iter().zip(cells).map(|(name, cells)| format!("{name};{cells}\n"));
+        let rows = ["stock", "stock", "fused", "fused"]
+            .iter()
+            .zip(cells)
+            .map(|(name, cells)| format!("{name};{cells}\n"));
         format!("engine;{header}\n{}", rows.collect::<String>())
     };
     for (header, cells, code, text) in [
@@ -309,7 +312,8 @@ fn a_choice_or_a_requirement_is_never_dropped() {
     sandbox.write("t.csv", LONG_CLIPS);
     sandbox.write("same.toml", "same = ['Git-Head']");
     sandbox.write("typo.toml", "same = ['kernel']");
-    sandbox.write("model.toml", "base = 'valid'\nmodel = 'small'\nrequire_recount = true\nmax_regression = 0.1");
+    sandbox
+        .write("model.toml", "base = 'valid'\nmodel = 'small'\nrequire_recount = true\nmax_regression = 0.1");
     let mut record = Record::fixture("control");
     record.write(&sandbox, "a");
     record.set("*/provenance/git_head", "0123".into());

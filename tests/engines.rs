@@ -62,9 +62,16 @@ fn a_worker_that_counts_gets_a_whole_record() {
 }
 
 #[test]
+fn the_clock_runs_until_a_reply_is_whole() {
+    let sandbox = worker("{}", r#"printf '\n{"result": ' >&4; sleep 0.2; echo '{}}' >&4"#);
+    sandbox.json(1, "run --max-request-seconds 0.19 --output m -- bash worker.sh");
+}
+
+#[test]
 fn a_crash_a_hang_or_a_bad_reply_ends_everything_and_leaves_a_rejected_directory() {
     let faults = [
         ("echo 'out of memory'; exit 9", "out of memory"),
+        ("printf '{\"result\": {}}\\n%.0s' 1 2 >&4", "more replies than it was asked for"),
         ("sleep 300", "did not answer within"),
         ("echo '{\"result\": {\"outpt\": 1}}' >&4", "unknown field `outpt`"),
         ("echo '{\"error\": \"no such adapter\"}' >&4", "no such adapter"),
@@ -194,4 +201,22 @@ fn each_dialect_is_timed_inspected_and_labelled_modelled() {
         .expect(2, "bad key [token]");
     Outcome::of(Command::new("grep").args(["-r", "s3cret"]).arg(sandbox.path(""))).expect(1, "");
     sandbox.run("run --url http://me:s3cret@127.0.0.1:1 --output never").expect(2, "FLOPGATE_API_KEY");
+}
+
+#[test]
+fn early_headers_do_not_stop_the_clock() {
+    let (sandbox, server) = (Sandbox::new(), Server::http("127.0.0.1:0").unwrap());
+    let (url, clip) = (format!("http://{}", server.server_addr()), clip(&sandbox, 22));
+    std::thread::spawn(move || {
+        for mut request in server.incoming_requests() {
+            std::io::read_to_string(request.as_reader()).unwrap();
+            let mut writer = request.into_writer();
+            write!(writer, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", clip.len()).unwrap();
+            writer.flush().unwrap();
+            std::thread::sleep(Duration::from_millis(200));
+            let _ = writer.write_all(&clip).and_then(|()| writer.flush());
+        }
+    });
+    let mut run = sandbox.command(&format!("run --url {url} {H3} --max-request-seconds 0.19 --output m"));
+    Outcome::of(run.env("NO_PROXY", "127.0.0.1")).expect(1, "max-request");
 }

@@ -104,16 +104,23 @@ fn captures_certify_only_what_was_timed() {
     // Nor can media that lost its record, or one file out of another capture.
     sandbox.write("plain/frames.npy", sandbox.read("reference/frames.npy"));
     for pair in ["plain --candidate plain/frames.npy", "plain --candidate m/capture/frames.npy"] {
-        sandbox.run(&format!("evaluate cached --policy valid --reference {pair}")).expect(4, "capture-binding");
+        sandbox
+            .run(&format!("evaluate cached --policy valid --reference {pair}"))
+            .expect(4, "capture-binding");
     }
-    sandbox.run("evaluate m --policy valid --reference plain --candidate m/capture/frames.npy").expect(0, "bound");
-    sandbox.run("evaluate m --policy valid --reference m/capture --candidate m/capture/").expect(0, "against itself");
+    sandbox
+        .run("evaluate m --policy valid --reference plain --candidate m/capture/frames.npy")
+        .expect(0, "bound");
+    sandbox
+        .run("evaluate m --policy valid --reference m/capture --candidate m/capture/")
+        .expect(0, "against itself");
     for (pointer, value, cause) in [
         ("/provenance/git_head", json!("0123"), "provenance.git_head"),
         ("/ranks/0/denoise_workload/actual_backends", json!(["other"]), "actual_backends"),
         ("/captured_sha256", json!({}), "is not the file that the capture wrote"),
     ] {
-        let (written, mut record) = (sandbox.read("m/capture/run.json"), sandbox.read_json("m/capture/run.json"));
+        let (written, mut record) =
+            (sandbox.read("m/capture/run.json"), sandbox.read_json("m/capture/run.json"));
         *record.pointer_mut(pointer).unwrap() = value;
         sandbox.write("m/capture/run.json", record.to_string());
         sandbox.run("evaluate m --policy valid --reference reference --candidate m/capture").expect(3, cause);

@@ -1,7 +1,9 @@
 """Counting the operations that really run."""
 
 import functools
+import math
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,8 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import _native, entry_points, operators
 from .shapes import Attention, Convolution, Product, Shape
 
-#: One length, or one for each sequence; a pair is queries and keys.
+#: One length for all sequences, or one for each; a pair is queries and keys.
 Valid = int | Sequence[int | tuple[int, int]]
+
+#: PyTorch shows a counter only its own thread's operators.
+OTHER_THREAD = "work on another thread"
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WRAPPERS = re.compile(
@@ -35,11 +40,16 @@ def _is_sharded(parameter: Any) -> bool:
     return any(not placement.is_replicate() for placement in getattr(parameter, "placements", ()))
 
 
+def _is_nested(args: Sequence[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.is_nested for value in args)
+
+
 @functools.cache
-def _is_composite(operator: Any) -> bool:
+def _is_composite(operator: Any, is_nested: bool) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     is_known = torch._C._dispatch_has_kernel(operator.name())
-    return is_known and has_kernel(_COMPOSITE) and not (has_kernel("CPU") or has_kernel("CUDA"))
+    own = ("NestedTensorCPU", "CompositeImplicitAutogradNestedTensor") if is_nested else ("CPU", "CUDA")
+    return is_known and has_kernel(_COMPOSITE) and not any(map(has_kernel, own))
 
 
 class _Dispatch(TorchDispatchMode):
@@ -47,19 +57,21 @@ class _Dispatch(TorchDispatchMode):
 
     def __init__(self, counter: "Counter") -> None:
         super().__init__()
-        self.counter = counter
+        self.counter, self._has_shards = counter, False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # DTensor comes back with this rank's shards, and works out shapes on fake tensors meanwhile.
-        if any(kind.__name__ == "DTensor" for kind in types):
+        # These come back as plain tensors: this rank's shards, or the packed rows.
+        if wrappers := {kind.__name__ for kind in types} & {"DTensor", "NestedTensor"}:
+            self._has_shards |= "DTensor" in wrappers
             return NotImplemented
-        if any(issubclass(kind, FakeTensor) for kind in types):
+        # DTensor works out shapes on fake tensors meanwhile.
+        if self._has_shards and any(issubclass(kind, FakeTensor) for kind in types):
             return operator(*args, **kwargs)
         is_plain = isinstance(operator, torch._ops.OpOverload)
         name = operator._schema.name if is_plain else f"higher_order::{operator.name()}"
         # Under inference mode, `linear` and the like arrive whole, and their parts are what runs.
-        if is_plain and name not in operators.registered and _is_composite(operator):
+        if is_plain and name not in operators.registered and _is_composite(operator, _is_nested(args)):
             with self:
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
         result = self.counter._inside_counted(operator, args, kwargs)
@@ -101,12 +113,17 @@ class Counter:
         self._ledger = _native.Ledger(own_rank if rank is None else rank, ranks or own_ranks)
         self._map = _native.LayerMap(layer_map)
         self._valid, self._replicated = dict(valid or {}), list(replicated)
+        self._modules = list(model.modules())
         self._paths = {id(module): path for path, module in model.named_modules()}
+        self._check_patterns()
         self._is_whole = {}
         for path, module in model.named_modules() if mesh is not None else ():
             if parameters := list(module.parameters()):
                 self._is_whole[path] = not any(map(_is_sharded, parameters))
         self._stack: list[str] = []
+        #: Beside each entry of the stack, the sequences in that module's input.
+        self._batches: list[int] = []
+        self._thread = threading.get_ident()
         self._depth = 0
         self._backend: str | None = None
         self._undo = ExitStack()
@@ -114,6 +131,16 @@ class Counter:
         self.uncounted: list[str] = []
         #: The attention backends that really ran.
         self.backends: list[str] = []
+
+    def _check_patterns(self) -> None:
+        """A misspelt pattern would count padding or copies as useful."""
+        names = set()
+        for path in self._paths.values() if self._valid or self._replicated else ():
+            for own in (layer_name(path) or "model", f"{layer_name(path)}.attention".lstrip(".")):
+                names |= {self._map.translate(own) + half for half in ("", "_A", "_B")}
+        for pattern in (*self._valid, *self._replicated):
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise ValueError(f"the pattern `{pattern}` matches no layer of the model")
 
     @property
     def by_layer(self) -> dict[str, int]:
@@ -141,6 +168,7 @@ class Counter:
         return not self.uncounted
 
     def __enter__(self) -> "Counter":
+        self._thread = threading.get_ident()
         with ExitStack() as undo:
             # Compiled code would hide its operations, and compiling under these hooks would spoil it.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -149,7 +177,7 @@ class Counter:
             # Hooks on the modules themselves would turn some of PyTorch's fast paths off.
             undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._enter))
             undo.enter_context(nn.modules.module.register_module_forward_hook(self._leave, always_call=True))
-            entry_points.replace(self._wrap, undo)
+            entry_points.replace(self._wrap, self._modules, undo)
             undo.enter_context(_Dispatch(self))
             self._undo = undo.pop_all()
         return self
@@ -157,13 +185,20 @@ class Counter:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def _enter(self, module: nn.Module, _: Any) -> None:
-        if id(module) in self._paths:
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() != self._thread:
+            # `DataParallel` runs replicas.
+            if id(module) in self._paths or getattr(module, "_is_replica", False):
+                self._miss(OTHER_THREAD)
+        elif id(module) in self._paths:
+            has_rows = args and isinstance(args[0], torch.Tensor) and not args[0].is_nested
             self._stack.append(self._paths[id(module)])
+            self._batches.append(math.prod(args[0].shape[:-2]) if has_rows else 1)
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
-        if self._stack and self._stack[-1] == self._paths.get(id(module)):
+        if threading.get_ident() == self._thread and self._stack[-1:] == [self._paths.get(id(module))]:
             self._stack.pop()
+            self._batches.pop()
 
     def _inside_counted(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls something that is counted as a whole, so that its parts are not."""
@@ -176,9 +211,13 @@ class Counter:
     def _wrap(self, entry: entry_points.EntryPoint) -> Callable[..., Any]:
         @functools.wraps(entry.function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                self._miss(OTHER_THREAD)
+                return entry.function(*args, **kwargs)
             # The innermost backend is the one that ran.
             self._backend = entry.backend or self._backend
-            result = self._inside_counted(entry.function, args, kwargs)
+            with entry.around():
+                result = self._inside_counted(entry.function, args, kwargs)
             if self._depth == 0:
                 kernel = getattr(args[0], "__name__", None) if entry.owner else None
                 name = f"triton::{kernel}" if kernel else entry.name
@@ -199,19 +238,20 @@ class Counter:
             return
         if name in operators.registered:
             self._book([operators.registered[name](*args, **kwargs)])
-        elif short in operators.READERS:
+        elif short in operators.READERS and all(map(operators.is_dense_and_real, args)):
             names = (argument.name for argument in operator._schema.arguments)
-            self._book(operators.READERS[short]({**dict(zip(names, args, strict=False)), **kwargs}, result))
-        elif not operators.is_free(name):
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            self._book(operators.READERS[short](given, result))
+        elif short in operators.READERS or not operators.is_free(name):
             self._miss(name)
 
     def _miss(self, name: str) -> None:
         if name not in self.uncounted:
             self.uncounted.append(name)
 
-    def _valid_lengths(self, layer: str) -> Sequence[int | tuple[int, int]] | None:
+    def _valid_lengths(self, layer: str, sequences: int) -> Sequence[int | tuple[int, int]] | None:
         found = next((valid for pattern, valid in self._valid.items() if fnmatchcase(layer, pattern)), None)
-        return [found] if isinstance(found, int) else found
+        return [found] * sequences if isinstance(found, int) else found
 
     def _book(self, shapes: Sequence[Shape]) -> None:
         module = layer_name(self._stack[-1]) if self._stack else ""
@@ -227,7 +267,8 @@ class Counter:
             declared = self._map.is_replicated(layer) or any(
                 fnmatchcase(name, pattern) for name in {layer, half} for pattern in self._replicated
             )
-            replicated, valid = is_whole or declared, self._valid_lengths(layer)
+            sequences = len(shape.lengths) if isinstance(shape, Attention) else (self._batches or [1])[-1]
+            replicated, valid = is_whole or declared, self._valid_lengths(layer, sequences)
             if isinstance(shape, Product):
                 rows = None if valid is None else sum(n if isinstance(n, int) else n[0] for n in valid)
                 self._ledger.product(layer, (shape.rows, shape.inputs, shape.outputs), rows, replicated)
@@ -236,7 +277,7 @@ class Counter:
             elif isinstance(shape, Attention):
                 self._book_attention(layer, shape, valid, replicated)
             elif shape:
-                self._ledger.custom(layer, shape, replicated)
+                self._ledger.custom(layer, round(shape), replicated)
 
     def _book_attention(
         self, layer: str, shape: Attention, valid: Sequence[int | tuple[int, int]] | None, replicated: bool

@@ -3,16 +3,19 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import operators
 from .operators import Arguments, between, kept_pairs
 from .shapes import Attention, Shape
 
+_BIAS = "torch.nn.attention.bias"
 _FLASH_MODULES = ["flash_attn", "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute"]
 _FLASH_FUNCTIONS = [
     f"flash_attn_{packing}{fusion}func"
@@ -40,6 +43,8 @@ class EntryPoint:
     backend: str | None = None
     #: The class, for a method.
     owner: Any = None
+    #: What the function needs around it to behave as it does outside a counter.
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 def _by_name(
@@ -108,9 +113,27 @@ _KNOWN: list[tuple[tuple[str, str, str], Callable[[Arguments], Attention] | None
 ]
 
 
+@contextmanager
+def _own_sdpa() -> Iterator[None]:
+    """`CausalBias` knows SDPA by its identity, and would act as a mask of garbage for any other function."""
+    wrapper = nn.functional.scaled_dot_product_attention
+    nn.functional.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
+    try:
+        yield
+    finally:
+        nn.functional.scaled_dot_product_attention = wrapper
+
+
 def loaded() -> Iterator[EntryPoint]:
     """The entry points of every library that has been imported. Later ones take precedence."""
-    yield EntryPoint(torch.nn.functional.scaled_dot_product_attention, "sdpa", operators.sdpa, "sdpa-math")
+    yield EntryPoint(
+        nn.functional.scaled_dot_product_attention, "sdpa", operators.sdpa, "sdpa-math", None, _own_sdpa
+    )
+    for name in ("causal_lower_right", "causal_upper_left") if _BIAS in sys.modules else ():
+        # PyTorch cannot make these under a dispatch mode.
+        yield EntryPoint(
+            getattr(sys.modules[_BIAS], name), name, lambda *_, **__: [], around=_disable_current_modes
+        )
     for (module, class_name, name), read, backend in _KNOWN:
         holder = sys.modules.get(module)
         owner = getattr(holder, class_name, None) if class_name else None
@@ -124,8 +147,23 @@ def loaded() -> Iterator[EntryPoint]:
             )
 
 
-def replace(wrap: Callable[[EntryPoint], Callable[..., Any]], undo: ExitStack) -> None:
-    """Puts a wrapper wherever a module names an entry point, which `from x import y` may do anywhere."""
+def _holders(layers: Sequence[nn.Module]) -> Iterator[Any]:
+    """What may hold a function: Python modules, layers, objects such as their processors, and classes."""
+    for name, module in list(sys.modules.items()):
+        # PyTorch's internals compare functions by identity, so only its public names are replaced.
+        if not name.startswith("torch.") or name in ("torch.nn.functional", _BIAS):
+            yield module
+    held = [value for layer in layers for value in vars(layer).values() if hasattr(value, "__dict__")]
+    yield from (*layers, *held)
+    yield from {base for holder in (*layers, *held) for base in type(holder).__mro__}
+    for function in filter(inspect.isfunction, operators.registered):
+        yield getattr(sys.modules.get(function.__module__), function.__qualname__.partition(".")[0], None)
+
+
+def replace(
+    wrap: Callable[[EntryPoint], Callable[..., Any]], layers: Sequence[nn.Module], undo: ExitStack
+) -> None:
+    """Puts a wrapper wherever an entry point is named, which `from x import y` may do anywhere."""
     wrappers = {}
     for entry in loaded():
         if entry.owner is None:
@@ -133,11 +171,14 @@ def replace(wrap: Callable[[EntryPoint], Callable[..., Any]], undo: ExitStack) -
         else:
             undo.callback(setattr, entry.owner, entry.function.__name__, entry.function)
             setattr(entry.owner, entry.function.__name__, wrap(entry))
-    for module_name, module in list(sys.modules.items()):
-        # PyTorch's internals compare functions by identity, so only its public name is replaced.
-        is_internal = module_name.startswith("torch.") and module_name != "torch.nn.functional"
-        names = {} if is_internal else getattr(module, "__dict__", {})
-        if not wrappers.keys().isdisjoint(map(id, names.values())):
+    for holder in _holders(layers):
+        names = getattr(holder, "__dict__", {})
+        if isinstance(holder, type):
+            for name, value in list(names.items()):
+                if wrapper := wrappers.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
+                    undo.callback(setattr, holder, name, value)
+                    setattr(holder, name, wrapper if inspect.isfunction(value) else staticmethod(wrapper))
+        elif not wrappers.keys().isdisjoint(map(id, names.values())):
             for name, value in [(name, value) for name, value in names.items() if id(value) in wrappers]:
                 undo.callback(names.__setitem__, name, value)
                 names[name] = wrappers[id(value)]

@@ -55,6 +55,11 @@ def is_free(name: str) -> bool:
     return namespace in _OWN_NAMESPACES and not _SUGGESTS_PRODUCTS.search(short)
 
 
+def is_dense_and_real(value: Any) -> bool:
+    """The shape of a sparse or complex operand does not give its work."""
+    return not isinstance(value, Tensor) or (value.layout == torch.strided and not value.is_complex())
+
+
 def between(offsets: Tensor) -> list[int]:
     """Lengths from cumulative offsets."""
     return [int(length) for length in offsets.diff().tolist()]
@@ -62,9 +67,11 @@ def between(offsets: Tensor) -> list[int]:
 
 def kept_pairs(mask: Tensor | None, scores: int) -> int | None:
     """How many of `scores` entries a broadcast mask keeps, if its values can be read."""
-    if mask is None or mask.is_meta or type(mask) is not Tensor or mask.numel() == 0:
+    if mask is None or mask.is_meta or type(mask) not in (Tensor, torch.nn.Parameter) or mask.numel() == 0:
         return None
-    kept = mask if mask.dtype == torch.bool else mask > -1e3
+    # Softmax ignores an offset that all scores share.
+    top = 0.0 if mask.dtype == torch.bool else min(float(mask.detach().max()), 0.0)
+    kept = mask if mask.dtype == torch.bool else mask > top - 1e3
     return int(kept.count_nonzero()) * scores // mask.numel()
 
 
@@ -82,12 +89,13 @@ def sdpa(
     **_: Any,
 ) -> list[Shape]:
     query, key, value = _local(query), _local(key), _local(value)
-    heads = query.size(-3) if query.dim() > 2 else 1
+    heads = max(part.size(-3) if part.dim() > 2 else 1 for part in (query, key))
     lengths: Lengths
     if query.is_nested:
         lengths = [(q.size(-2), k.size(-2)) for q, k in zip(query.unbind(), key.unbind(), strict=True)]
     else:
-        lengths = [(query.size(-2), key.size(-2))] * math.prod(query.shape[:-3])
+        batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+        lengths = [(query.size(-2), key.size(-2))] * math.prod(batch)
     variant = getattr(getattr(attn_mask, "variant", None), "name", None)
     return [
         Attention(
@@ -128,7 +136,10 @@ def _whole_layer(*weights: str) -> Reader:
         heads = given.get("num_head") or given["num_heads"]
         width = given["embed_dim"] // heads
         products = [Product(sum(sequences), *given[name].shape[::-1]) for name in weights]
-        return [*products, Attention(heads, width, width, [(rows, rows) for rows in sequences])]
+        # Here anything but zero hides a pair.
+        mask, scores = given.get("mask"), heads * sum(rows * rows for rows in sequences)
+        masked = None if mask is None else kept_pairs(mask == 0, scores)
+        return [*products, Attention(heads, width, width, [(n, n) for n in sequences], masked_pairs=masked)]
 
     return read
 
@@ -136,7 +147,14 @@ def _whole_layer(*weights: str) -> Reader:
 def _product(left: str, right: str) -> Reader:
     def read(given: Arguments, _: Any) -> list[Shape]:
         x, y = given[left], given[right]
-        return [Product(math.prod(x.shape[:-1]), x.size(-1), y.size(-1) if y.dim() > 1 else 1)]
+        pairs = [(x, y)]
+        if x.is_nested or y.is_nested:
+            pairs = [
+                tuple(side[at] if side.dim() > 2 else side for side in (x, y)) for at in range(x.size(0))
+            ]
+        return [
+            Product(math.prod(x.shape[:-1]), x.size(-1), y.size(-1) if y.dim() > 1 else 1) for x, y in pairs
+        ]
 
     return read
 
@@ -153,12 +171,17 @@ _PRODUCTS = {
     ("self", "vec"): ["mv"],
     ("mat", "vec"): ["addmv", "addmv_"],
     ("self", "tensor"): ["dot"],
-    ("self", "other"): ["vdot"],
+    ("self", "other"): ["vdot", "matmul"],
 }
 #: By the name after `aten::`.
 READERS: dict[str, Reader] = {
     **{name: _product(*operands) for operands, names in _PRODUCTS.items() for name in names},
     **{name: _fused_sdpa for name in SDPA_BACKENDS if name.startswith("_scaled")},
+    # Only nested tensors get this far without being decomposed.
+    "linear": lambda given, _: [
+        Product(given["input"].numel() // given["weight"].size(1), *given["weight"].shape[::-1])
+    ],
+    "addr": lambda given, _: [Product(len(given["vec1"]), 1, len(given["vec2"]))],
     "convolution": _convolution,
     "_convolution": _convolution,
     "_flash_attention_forward": _packed_attention,

@@ -97,6 +97,9 @@ class Request:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
+    def _is_denoising(self) -> bool:
+        return bool(self._marks) and "denoise" not in self._stage_seconds
+
     def _mark(self) -> None:
         event = torch.cuda.Event(enable_timing=True) if self._device.type == "cuda" else None
         if event is not None:

@@ -130,7 +130,9 @@ class Connection:
         if self.config.get("device") == "cuda" and device.type != "cuda":
             device = torch.device("cuda", torch.cuda.current_device())
         is_tensor_parallel = declared.get("parallel_layout", "tensor") == "tensor"
-        counting = {"layer_map": layer_map, "valid": valid, "replicated": list(replicated)}
+        counting: dict[str, Any] = {"layer_map": layer_map, "valid": valid, "replicated": list(replicated)}
+        if is_tensor_parallel or counting["replicated"]:
+            counting |= {"rank": self.rank, "ranks": self.ranks}
         has_cache = bool(declared.get("cache") or self.config.get("cache_backend"))
         try:
             ready = {
@@ -146,12 +148,13 @@ class Connection:
             self._send("ready", ready | declared)
             while job := self._receive():
                 if job["type"] == "count":
-                    group = (
-                        {"rank": self.rank, "ranks": self.ranks} if is_tensor_parallel or replicated else {}
-                    )
-                    with CallCounter(model, job["target_rows"], **counting, **group) as counted:
-                        generate(Request(job, device, self._barrier, lambda: 0))
-                    witness, kernels = Witness(model, counted, has_cache), _loaded_kernels()
+                    witness = Witness(model, self._count(job, model, generate, device, counting), has_cache)
+                    kernels = _loaded_kernels()
+                    self._send("result", {})
+                elif job["type"] == "recount":
+                    witness.confirm(self._count(job, model, generate, device, counting))
+                    # Rank 0 answers only once every rank has confirmed.
+                    self._barrier()
                     self._send("result", {})
                 else:
                     self._answer(job, generate, device, witness, kernels)
@@ -160,6 +163,15 @@ class Connection:
             raise
         if dist.is_initialized():
             dist.destroy_process_group()
+
+    def _count(
+        self, job: Any, model: nn.Module, generate: Generate, device: torch.device, options: dict[str, Any]
+    ) -> CallCounter:
+        request = Request(job, device, self._barrier, lambda: 0)
+        with CallCounter(model, job["target_rows"], request._is_denoising, **options) as counted:
+            generate(request)
+        counted.finish()
+        return counted
 
     def _answer(
         self, job: Any, generate: Generate, device: torch.device, witness: Witness, kernels: list[str]

@@ -1,16 +1,20 @@
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import flopgate
+from flopgate.calls import CallCounter, Witness
 
 
 class Apply(nn.Module):
@@ -191,3 +195,84 @@ def test_compiled_code_is_counted_and_still_compiled_afterwards():
     assert (counted(model, torch.ones(4, 8)).by_layer, graphs) == ({"0": 1024}, [])
     model(torch.ones(4, 8))
     assert (counted(model, torch.ones(4, 8)).useful_flops, len(graphs)) == (1024, 1)
+
+
+def test_a_causal_bias_keeps_its_meaning():
+    q, k = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
+    expected = F.scaled_dot_product_attention(q, k, k, causal_lower_right(4, 6))
+    with flopgate.count(nn.Identity()) as work:
+        found = F.scaled_dot_product_attention(q, k, k, causal_lower_right(4, 6))
+    assert torch.equal(found, expected)
+    assert work.useful_flops == 4 * 2 * 18 * 8
+
+
+@pytest.mark.parametrize(
+    ("query", "mask", "pairs"),
+    [
+        ((1, 2, 4, 8), None, 3 * 2 * 24),
+        ((3, 1, 4, 8), None, 3 * 2 * 24),
+        ((3, 2, 4, 8), torch.full((4, 6), -2000.0), 3 * 2 * 24),
+        ((3, 2, 4, 8), nn.Parameter(torch.tensor([[0, -torch.inf] * 3])), 3 * 2 * 12),
+    ],
+)
+def test_broadcast_queries_and_additive_masks(query, mask, pairs):
+    key = torch.randn(3, 2, 6, 8)
+    work = counted(F.scaled_dot_product_attention, torch.randn(query), key, key, mask)
+    assert (work.useful_flops, len(work.backends)) == (4 * pairs * 8, 1)
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_nested_tensors(layout, mode):
+    layer = nn.Linear(8, 16)
+    with mode():
+        rows = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=layout)
+        heads = torch.nested.nested_tensor(
+            [torch.randn(3, 1, 8), torch.randn(5, 1, 8)], layout=layout
+        ).transpose(1, 2)
+        heads = heads if layout == torch.jagged else heads.contiguous()
+        assert counted(layer, rows).useful_flops == 2 * 8 * 8 * 16
+        assert counted(F.scaled_dot_product_attention, heads, heads, heads).useful_flops == 4 * 34 * 8
+
+
+def test_fake_tensors_count_and_other_threads_are_named():
+    with FakeTensorMode():
+        assert counted(nn.Linear(8, 16), torch.ones(4, 8)).useful_flops == 1024
+    model = nn.Linear(8, 16)
+    with flopgate.count(model) as work, ThreadPoolExecutor(1) as pool:
+        pool.submit(model, torch.ones(4, 8)).result()
+    assert work.uncounted == ["work on another thread"]
+
+
+def test_a_registered_function_is_found_in_an_attribute():
+    def kernel(x):
+        return x
+
+    flopgate.register(kernel, lambda x: 256)
+    assert counted(kernel, torch.ones(1)).useful_flops == 256
+
+
+def test_one_valid_length_holds_for_each_sequence_and_a_typo_is_refused():
+    assert (
+        counted(nn.Linear(8, 16), torch.ones(2, 4, 8), options={"valid": {"model": 3}}).useful_flops == 1536
+    )
+    with pytest.raises(ValueError, match="`modle` matches no layer"):
+        flopgate.count(nn.Linear(8, 16), valid={"modle": 3})
+
+
+@torch.no_grad()
+def test_the_fused_encoder_layer_keeps_its_mask_and_its_kernel():
+    layer, x = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval(), torch.randn(2, 10, 16)
+    mask = nn.Transformer.generate_square_subsequent_mask(10)
+    assert counted(layer, x, mask).by_layer["attention"] == 4 * 2 * 55 * 16
+    with CallCounter(layer, None, lambda: True) as first:
+        layer(x)
+    with Witness(layer, first, has_cache=False).watch(), torch.profiler.profile() as trace:
+        layer(x)
+    assert first.backends == ["torch-mha"]
+    assert any("_transformer_encoder_layer_fwd" in event.name for event in trace.events())
+
+
+def test_a_sparse_product_is_not_credited_as_a_dense_one():
+    work = counted(torch.mm, torch.eye(4).to_sparse(), torch.ones(4, 4))
+    assert (work.useful_flops, work.complete) == (0, False)

@@ -69,6 +69,27 @@ def test_skipped_work_earns_nothing_and_must_be_declared(flopgate, tmp_path):
     assert "incomplete-steps" in rules(flopgate(3, "run --steps 8 --option fault=cache --output n", TOY))
 
 
+def test_blocks_are_found_in_a_sequential_and_behind_a_direct_forward(flopgate, tmp_path):
+    assert "incomplete-steps" in rules(flopgate(3, "run --option fault=sequential --output n", TOY))
+    flopgate(0, "run --option fault=direct --output m", TOY)
+    assert first_rank(tmp_path / "m")["denoise_executed_blocks"] == {"blocks.0": 4, "blocks.1": 4}
+
+
+def test_work_that_stops_after_the_count_is_not_credited(flopgate, tmp_path):
+    assert "2,048 FLOPs in call 0 and now does 1,024" in flopgate(
+        2, "run --option fault=memo --output m", TOY
+    )
+    flopgate(3, "evaluate m --policy valid")
+    assert "one_time_work=True" in flopgate(2, "run --option fault=lazy --output n", TOY)
+    flopgate(0, "run --option fault=lazy --option declare=true --output o", TOY)
+    assert first_rank(tmp_path / "o")["useful_denoise_flops"] == 4 * 4 * 1024
+
+
+def test_a_second_model_in_the_loop_is_named(flopgate, tmp_path):
+    assert flopgate(0, "run --option fault=second --output m", TOY)["summary"]["incomplete_counts"]
+    assert "4,096 FLOPs in the denoise loop" in first_rank(tmp_path / "m")["uncounted"][0]
+
+
 def test_compilation_stays_in_the_warmup_and_is_counted(flopgate, tmp_path):
     flopgate(0, "run --option fault=compiled --output m", TOY)
     assert first_rank(tmp_path / "m")["useful_denoise_flops"] == 4 * 4 * 1024

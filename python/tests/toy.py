@@ -14,9 +14,17 @@ class Toy(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
 
+        self.blocks = nn.Sequential(*self.blocks) if fault == "sequential" else self.blocks
+        self.table = None
+
     def forward(self, x, skip=False):
+        if fault == "lazy" and self.table is None:
+            self.table = x @ x.T
         for block in [] if skip else self.blocks:
-            x = block(x)
+            if fault == "memo" and len(served) > 2:
+                x = block[1](x)
+            else:
+                x = block.forward(x) if fault == "direct" else block(x)
         return x
 
 
@@ -36,7 +44,8 @@ def generate(request):
     with torch.profiler.profile() if fault == "profiler" and is_timed else contextlib.nullcontext():
         for step in request.denoise(range(request.steps), sigmas):
             if not (fault == "replay" and is_timed and step > 0):
-                x = model(x, skip=fault == "cache" and step in (2, 4, 6))
+                x = model(x, skip=fault in ("cache", "sequential") and step in (2, 4, 6))
+            x = x @ x if fault == "second" else x
     assert fault != "compiled" or len(served) < 3 or served[-1] == len(graphs) > 0, (
         "compiled after the warmup"
     )
@@ -44,5 +53,6 @@ def generate(request):
         raise MemoryError("rank 1 gave up")
 
 
-declared = {"cache": "blocks"} if connection.config["options"].get("declare") else {}
+declared = {"one_time_work": True} if fault == "lazy" else {"cache": "blocks"}
+declared = declared if connection.config["options"].get("declare") else {}
 connection.serve(model, generate, parallel_layout="sequence", **declared)

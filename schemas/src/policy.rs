@@ -141,7 +141,10 @@ impl Policy {
         }
         let path = Path::new(name);
         if !path.exists() {
-            return Err(Error::at(path, "is neither a file nor a built-in policy, such as acceptance or valid"));
+            return Err(Error::at(
+                path,
+                "is neither a file nor a built-in policy, such as acceptance or valid",
+            ));
         }
         let mut settings = Settings::read(path)?;
         let more = more(&mut settings)?;

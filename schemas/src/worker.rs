@@ -36,6 +36,8 @@ pub enum Message<'a> {
     Count(Job<'a>),
     /// Serve this request, and answer `result`.
     Generate(Job<'a>),
+    /// After the last timed request: count it again, and answer `result` only if the carried-over counts still hold.
+    Recount(Job<'a>),
 }
 
 /// One request.
@@ -79,6 +81,8 @@ pub struct Ready {
     pub weights: Weights,
     /// `measured`, `carried_over` to be sent `count` first, or `none` for a black box.
     pub counts: Counts,
+    /// Whether a first request does work that later ones reuse. It is then sent `count` twice.
+    pub one_time_work: bool,
     /// Each rank's device.
     pub devices: Vec<DeviceInfo>,
     /// The type of the matrix inputs.

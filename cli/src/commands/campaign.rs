@@ -103,7 +103,8 @@ impl Campaign {
             policy: Policy::valid(),
             budgets: Budgets::default(),
         });
-        let policy = self.policy.as_deref().map_or(Ok(policy), Policy::load)?.with(&budgets)?.with(&self.budgets)?;
+        let policy =
+            self.policy.as_deref().map_or(Ok(policy), Policy::load)?.with(&budgets)?.with(&self.budgets)?;
         self.csv.iter().try_for_each(|path| check_replaceable(path, "csv"))?;
         self.parquet.iter().try_for_each(|path| check_replaceable(path, "parquet"))?;
         if let Some(root) = &self.output {

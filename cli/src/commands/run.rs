@@ -167,7 +167,8 @@ impl Run {
         }
         let mut policy = self.targets.policy(&self.policy, &candidate.budgets, &self.quality)?;
         // What an engine's own option means is unknown, but to vary it is the point of the call.
-        let varied = candidate.outside.option.iter().filter(|option| !baseline.outside.option.contains(option));
+        let varied =
+            candidate.outside.option.iter().filter(|option| !baseline.outside.option.contains(option));
         policy.targets.allow.extend(varied.map(|(key, _)| format!("config.options.{key}")));
         let with_capture = self.with_capture || policy.targets.require_quality;
         let launches = [Launch::prepare(baseline)?, Launch::prepare(candidate)?];

@@ -83,7 +83,11 @@ pub fn bind_captures(evidence: &Evidence, captures: [&Path; 2], checks: &mut Che
         None => Some("no run.json says where either came from".into()),
     };
     if captures[0].canonicalize().ok() == captures[1].canonicalize().ok() {
-        checks.report(BINDING.warning(captures[0].display(), "", "is held against itself, which always passes"));
+        checks.report(BINDING.warning(
+            captures[0].display(),
+            "",
+            "is held against itself, which always passes",
+        ));
     }
     let status = if doubt.is_some() { GateStatus::Inconclusive } else { GateStatus::Passed };
     let measured = doubt.unwrap_or_else(|| "bound".into());

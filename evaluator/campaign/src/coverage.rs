@@ -67,13 +67,18 @@ impl<'a> Wanted<'a> {
 
     /// What the record cannot show, the folder's name must.
     pub fn is_met_by(&self, row: &Row) -> bool {
-        let (engine, has_name) = (&self.cell.contract.engine, Path::new(&row.measurement).ends_with(&self.cell.name));
+        let (engine, has_name) =
+            (&self.cell.contract.engine, Path::new(&row.measurement).ends_with(&self.cell.name));
         let Some(found) = row.settings.as_object() else { return has_name };
         let fold = |text: &str| text.to_lowercase().replace('-', "_");
         let agrees = |(key, wanted): (&String, &Value)| match (key.as_str(), wanted, found.get(key)) {
             (_, _, None) => has_name || !self.cell.axes.contains(key),
             // A worker may cache or skip tiles of its own accord. Otherwise such a run is no stand-in for a plain one.
-            ("cache" | "sparse_top_k", Value::Null, _) if has_name && !self.cell.contract.outside.command.is_empty() => true,
+            ("cache" | "sparse_top_k", Value::Null, _)
+                if has_name && !self.cell.contract.outside.command.is_empty() =>
+            {
+                true
+            }
             ("cache", Value::Null, Some(found)) => found.is_null() || engine.cache_threshold.is_some(),
             ("sparse_top_k", Value::Null, Some(found)) => {
                 found.is_null() || engine.attention.as_deref() == Some("FASTVIDEO_VSA")
@@ -87,7 +92,8 @@ impl<'a> Wanted<'a> {
                     && (has_name || !self.cell.axes.contains(key))
             }
             ("model", Value::String(name), Some(own)) => {
-                own == name || Architecture::named(name).is_some_and(|model| json!(model) == found["architecture"])
+                own == name
+                    || Architecture::named(name).is_some_and(|model| json!(model) == found["architecture"])
             }
             (_, Value::String(wanted), Some(Value::String(found))) => fold(wanted) == fold(found),
             (_, wanted, Some(found)) => wanted == found,

@@ -77,7 +77,8 @@ fn find(folder: &Path, depth: usize, found: &mut Vec<PathBuf>, checks: &mut Chec
     }
     let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = entries.map_err(|error| Error::at(folder, error))?;
-    let is_hidden = |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let is_hidden =
+        |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
     entries.retain(|entry| entry.is_dir() && !is_hidden(entry));
     entries.sort();
     entries.iter().try_for_each(|entry| find(entry, depth + 1, found, checks))

@@ -1,7 +1,7 @@
 //! One measurement, reduced to a line of the table.
 
-use flopgate_acceptance::statistics::range;
 use flopgate_acceptance::Evaluation;
+use flopgate_acceptance::statistics::range;
 use flopgate_counters::h3::LayerKind;
 use flopgate_schemas::{Severity, Verdict};
 use schemars::JsonSchema;

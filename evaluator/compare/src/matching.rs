@@ -41,10 +41,24 @@ const ACCOUNTING: &str = "workload.work_accounting";
 
 /// What explains another count. For an engine's own option to do so, `useful_flops` must be allowed with it.
 const SHAPES_WORK: [&str; 18] = [
-    "workload", "config.model", "config.tensor_parallel_size", "config.lora_path", "request.prompt", "request.media",
-    "request.seeded_inputs", "request.sampling.width", "request.sampling.height", "request.sampling.num_frames",
-    "request.sampling.extra_args", "request.sampling.num_inference_steps", "request.sampling.lora_scale",
-    "declaration.model", "declaration.adapters", "declaration.lora", "declaration.text_path", "declaration.calls_per_step",
+    "workload",
+    "config.model",
+    "config.tensor_parallel_size",
+    "config.lora_path",
+    "request.prompt",
+    "request.media",
+    "request.seeded_inputs",
+    "request.sampling.width",
+    "request.sampling.height",
+    "request.sampling.num_frames",
+    "request.sampling.extra_args",
+    "request.sampling.num_inference_steps",
+    "request.sampling.lora_scale",
+    "declaration.model",
+    "declaration.adapters",
+    "declaration.lora",
+    "declaration.text_path",
+    "declaration.calls_per_step",
 ];
 
 /// Fields that change together. Allowing the group, or any one of them, allows them all.
@@ -116,7 +130,8 @@ fn folded(name: &str) -> String {
 
 /// Whether some field at or below `path` goes by `name`.
 fn holds_field(path: &str, value: &Value, name: &str) -> bool {
-    let below = |(key, value): (&String, &Value)| holds_field(&format!("{path}.{}", folded(key)), value, name);
+    let below =
+        |(key, value): (&String, &Value)| holds_field(&format!("{path}.{}", folded(key)), value, name);
     names(name, path) || value.as_object().is_some_and(|fields| fields.iter().any(below))
 }
 
@@ -146,7 +161,9 @@ fn comparable(side: &Side) -> Value {
     });
     let is_sparse = fields["workload"].get("sparse_config").is_some_and(|config| !config.is_null());
     if let Some(Value::Object(config)) = fields.get_mut("config") {
-        config.retain(|key, value| *value != later[key] && *value != json!({}) && (is_sparse || key != "vsa_topk"));
+        config.retain(|key, value| {
+            *value != later[key] && *value != json!({}) && (is_sparse || key != "vsa_topk")
+        });
     }
     fields
 }
@@ -160,7 +177,9 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
             || [&baseline, &candidate].iter().any(|fields| holds_field("", fields, name))
     };
     if let Some(name) = same.iter().find(|name| !is_known(name)) {
-        return Err(Error::usage(format!("the policy's `same` names `{name}`, which is a field of neither side")));
+        return Err(Error::usage(format!(
+            "the policy's `same` names `{name}`, which is a field of neither side"
+        )));
     }
     for (side, fields, own) in
         [(sides[0], &baseline, &targets.baseline), (sides[1], &candidate, &targets.candidate)]
@@ -184,9 +203,9 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
     };
     let is_allowed = |field: &str| targets.allow.iter().any(|name| allows(name, field));
     let found = differences("", &baseline, &candidate);
-    let has_other_work = found.iter().any(|found| {
-        !is_free(&found.path) && SHAPES_WORK.iter().any(|parent| is_under(&found.path, parent))
-    });
+    let has_other_work = found
+        .iter()
+        .any(|found| !is_free(&found.path) && SHAPES_WORK.iter().any(|parent| is_under(&found.path, parent)));
     // A cache's hits and a sparse layer's pairs depend on the numbers, which a backend may round differently.
     let is_data_dependent =
         baseline["workload"]["work_accounting"].as_str().is_some_and(|id| !id.starts_with("dense"));

@@ -202,7 +202,11 @@ pub fn profile(paths: &[PathBuf], options: &Options) -> Result<Profile> {
                 for (other, time) in device.attention_backends.iter().skip(1) {
                     if time / all > 0.05 && !options.rules.serves(other, expected) {
                         let message = format!("{} of the attention time is in {other}", percent(time / all));
-                        checks.report(EXPECTED_BACKEND.warning(path.display(), format!("device {}", device.device), message));
+                        checks.report(EXPECTED_BACKEND.warning(
+                            path.display(),
+                            format!("device {}", device.device),
+                            message,
+                        ));
                     }
                 }
             }),

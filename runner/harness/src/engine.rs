@@ -23,6 +23,13 @@ pub trait Engine {
 
     /// Serves one request and returns when every device has finished.
     fn serve(&mut self, order: &Order<'_>) -> Result<Served>;
+
+    /// Fails if what it reported of `request` has turned out to be untrue.
+    ///
+    /// Returns how many untimed requests that took.
+    fn confirm(&mut self, _request: &Request) -> Result<u32> {
+        Ok(0)
+    }
 }
 
 /// An engine's account of itself.

@@ -134,6 +134,9 @@ pub fn measure(subjects: &mut [Subject<'_>], protocol: &Protocol<'_>) -> Result<
                 subject.serve(&folder, purpose, declaration, protocol)?;
             }
         }
+        for Subject { session, measurement } in subjects.iter_mut().filter(|_| protocol.runs > 0) {
+            session.confirm(&measurement.contract.request)?;
+        }
         subjects.iter_mut().try_for_each(|subject| subject.measurement.complete(subject.session))
     };
     all_rounds()

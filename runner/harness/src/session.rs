@@ -68,6 +68,11 @@ impl Session {
         self.engine.prepare(request).map(|requests| self.served += requests)
     }
 
+    /// See [`Engine::confirm`].
+    pub(crate) fn confirm(&mut self, request: &Request) -> Result<()> {
+        self.engine.confirm(request).map(|requests| self.served += requests)
+    }
+
     /// The declaration of a measurement that starts with the next request.
     pub(crate) fn declaration(&self, measured_runs: u32) -> Declaration {
         Declaration { measured_runs, earlier_requests: self.served, ..self.identity().declaration.clone() }

@@ -171,7 +171,8 @@ impl Workload {
         let workflow = self.find_workflow(adapter.as_ref())?;
         let scale = self.lora_scale.unwrap_or(1.0);
         let lora = self.adapter_shape(workflow, adapter.as_ref())?.filter(|_| scale != 0.0);
-        let merged = self.merge_adapter == Some(true) || workflow.adapter_class.is_some() && workflow.lora.is_none();
+        let merged =
+            self.merge_adapter == Some(true) || workflow.adapter_class.is_some() && workflow.lora.is_none();
         if adapter.as_ref().is_some_and(|adapter| adapter.has_edits) && !merged {
             return Err(Error::usage(
                 "the adapter holds full-size edits; use --workflow fasth3 or --merge-adapter",

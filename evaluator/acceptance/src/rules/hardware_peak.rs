@@ -10,7 +10,7 @@ pub const CHECK: Check = Check {
         name: "hardware-peak",
         explanation: "No rank is more than twice as fast as its card's dense peak, or faster than any card where \
             the peak is unknown. Up to twice only warns: cards boost past their rated clock, and FP16 \
-            accumulation or 8-bit attention raises the ceiling.",
+            accumulation or 8-bit attention raises the ceiling. A black box that is faster than eight of any card warns.",
         help: "Check that the clock stops after the device has finished, and that config.dtype is right.",
     },
     run,
@@ -21,6 +21,14 @@ const ANY_CARD_TFLOPS: f64 = 50_000.0;
 
 fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
     let peak = dense_peak(case.evidence.first(), &case.policy.budgets);
+    let (place, first) = case.first();
+    if let Some(expectation) = case.expectation.filter(|_| first.ranks.is_empty()) {
+        let found = rate(expectation.plan.count(0).total().useful, first.end_to_end_seconds);
+        if found > 8.0 * ANY_CARD_TFLOPS {
+            let message = format!("would take {found:.3e} TFLOP/s; did the engine answer from a cache?");
+            findings.warn(place, "end_to_end_seconds", message);
+        }
+    }
     for (place, run) in case.runs() {
         let Some(time) = run.denoise_seconds().filter(|&time| time > 0.0) else { continue };
         for (place, rank) in place.ranks(run) {

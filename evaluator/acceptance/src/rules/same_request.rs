@@ -18,7 +18,11 @@ pub const CHECK: Check = Check {
 fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
     let (Place { file: source, .. }, first) = case.first();
     for found in case.evidence.capture.iter().flat_map(|capture| departures(first, capture)) {
-        findings.error(Place::file(&format!("{CAPTURE}/{RUN}")), &found.path, format!("{found}, as in {source}"));
+        findings.error(
+            Place::file(&format!("{CAPTURE}/{RUN}")),
+            &found.path,
+            format!("{found}, as in {source}"),
+        );
     }
     for (place, run) in case.runs() {
         findings.same(place, "config", run.config.written(), first.config.written(), source);

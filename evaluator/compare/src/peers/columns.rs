@@ -8,8 +8,18 @@ use crate::Selection;
 const NAMES: [&str; 8] = ["engine", "backend", "variant", "system", "name", "label", "command", "config"];
 /// Each may end in a unit.
 const TIMES: [&str; 12] = [
-    "seconds", "latency", "end_to_end", "e2e", "time", "elapsed", "elapsed_time", "wall_time", "total_time",
-    "inference_time", "generation_time", "duration",
+    "seconds",
+    "latency",
+    "end_to_end",
+    "e2e",
+    "time",
+    "elapsed",
+    "elapsed_time",
+    "wall_time",
+    "total_time",
+    "inference_time",
+    "generation_time",
+    "duration",
 ];
 const UNITS: [(&[&str], f64); 6] = [
     (&["s", "sec", "secs", "seconds"], 1.0),
@@ -35,7 +45,17 @@ pub const WORKLOAD: [(&str, &[&str]); 15] = [
     ("resolution", &["resolution", "size", "shape"]),
     ("frames", FRAMES),
     ("fps", &["fps"]),
-    ("steps", &["actual_denoiser_evaluations", "denoiser_evaluations", "steps", "num_steps", "num_inference_steps", "nfe"]),
+    (
+        "steps",
+        &[
+            "actual_denoiser_evaluations",
+            "denoiser_evaluations",
+            "steps",
+            "num_steps",
+            "num_inference_steps",
+            "nfe",
+        ],
+    ),
     ("batch", &["batch", "batch_size"]),
     ("guidance", &["guidance", "guidance_scale", "cfg", "cfg_scale"]),
     ("precision", &["dtype", "precision"]),
@@ -57,7 +77,8 @@ pub fn split_unit(key: &str) -> (&str, f64) {
 
 fn named_as_times<'a>(keys: &'a [String], selection: &Selection) -> Vec<&'a str> {
     let asked = selection.time_column.as_deref().map(key);
-    let is_time = |key: &&str| asked.as_ref().map_or(TIMES.contains(&split_unit(key).0), |asked| asked == key);
+    let is_time =
+        |key: &&str| asked.as_ref().map_or(TIMES.contains(&split_unit(key).0), |asked| asked == key);
     keys.iter().map(String::as_str).filter(is_time).collect()
 }
 
@@ -65,7 +86,9 @@ fn named_as_times<'a>(keys: &'a [String], selection: &Selection) -> Vec<&'a str>
 /// of several none is preferred.
 pub fn time<'a>(keys: &'a [String], rows: &[&Row], selection: &Selection) -> Result<&'a str, String> {
     let mut found = named_as_times(keys, selection);
-    let numbers = |key: &str| -> Vec<_> { rows.iter().filter_map(|row| row.cells.get(key).and_then(Value::as_f64)).collect() };
+    let numbers = |key: &str| -> Vec<_> {
+        rows.iter().filter_map(|row| row.cells.get(key).and_then(Value::as_f64)).collect()
+    };
     if found.len() > 1 {
         found.retain(|key| !numbers(key).is_empty());
     }
@@ -93,7 +116,8 @@ pub fn name<'a>(keys: &'a [String], selection: &Selection) -> Result<Option<&'a 
 
 /// The columns of a table that has one for each engine and one pair of requests a row.
 pub fn engines<'a>(keys: &'a [String], selection: &Selection) -> Option<Vec<&'a String>> {
-    let named = |name: &Option<String>| keys.iter().find(|own| Some(*own) == name.as_deref().map(key).as_ref());
+    let named =
+        |name: &Option<String>| keys.iter().find(|own| Some(*own) == name.as_deref().map(key).as_ref());
     let has_pairs = keys.contains(&"pair".into()) && named_as_times(keys, selection).is_empty();
     let beside_pair = || has_pairs.then(|| keys.iter().filter(|key| *key != "pair").collect());
     selection.names.iter().map(named).collect::<Option<_>>().or_else(beside_pair)

@@ -48,10 +48,12 @@ pub fn read(text: &str, selection: &Selection) -> Result<Vec<Row>, String> {
             return Err(format!("line {line} has more cells than the header; is a decimal comma unquoted?"));
         }
         let cells = keys.iter().zip(record).zip(&is_doubtful);
-        let cells = cells.filter(|((key, cell), _)| !key.is_empty() && !cell.is_empty()).map(|((key, cell), &is_doubtful)| {
-            let value = notation.read(cell);
-            (key.clone(), if is_doubtful && value.is_f64() { cell.into() } else { value })
-        });
+        let cells = cells.filter(|((key, cell), _)| !key.is_empty() && !cell.is_empty()).map(
+            |((key, cell), &is_doubtful)| {
+                let value = notation.read(cell);
+                (key.clone(), if is_doubtful && value.is_f64() { cell.into() } else { value })
+            },
+        );
         Ok(Row { place: format!("line {line}"), cells: cells.collect() })
     };
     body.iter().map(row).collect()
@@ -74,7 +76,9 @@ fn is_grouped(text: &str, mark: char) -> bool {
 fn is_doubtful<'a>(column: impl Iterator<Item = &'a str>) -> bool {
     let (marked, whole): (Vec<_>, Vec<_>) = column.partition(|cell| cell.contains(['.', ',']));
     let largest = whole.iter().filter_map(|cell| cell.parse::<u64>().ok()).max().unwrap_or(0) as f64;
-    let is_nearer = |cell: &&str| cell.replace(['.', ','], "").parse().is_ok_and(|value: f64| value < largest * 1000f64.sqrt());
+    let is_nearer = |cell: &&str| {
+        cell.replace(['.', ','], "").parse().is_ok_and(|value: f64| value < largest * 1000f64.sqrt())
+    };
     marked.iter().all(|cell| is_grouped(cell, '.') || is_grouped(cell, ',')) && marked.iter().any(is_nearer)
 }
 

@@ -174,7 +174,8 @@ fn sglang_requests(records: &[Value]) -> Side {
         entries(&record["memory_checkpoints"]).chain(entries(&record["memory_snapshots"]))
     });
     let steps = records.iter().filter_map(|record| {
-        let steps = record.get("denoise_steps_ms").or(record.get("steps").filter(|steps| steps[0].is_number()));
+        let steps =
+            record.get("denoise_steps_ms").or(record.get("steps").filter(|steps| steps[0].is_number()));
         steps.map(|steps| items(steps).len().to_string())
     });
     Side {

@@ -7,8 +7,22 @@ use super::columns;
 
 /// There are endless ways to fail, so only these statuses succeed.
 const SUCCESSES: [&str; 16] = [
-    "ok", "success", "successful", "succeeded", "complete", "completed", "done", "finished", "pass", "passed",
-    "true", "0", "200", "measured", "warm", "valid",
+    "ok",
+    "success",
+    "successful",
+    "succeeded",
+    "complete",
+    "completed",
+    "done",
+    "finished",
+    "pass",
+    "passed",
+    "true",
+    "0",
+    "200",
+    "measured",
+    "warm",
+    "valid",
 ];
 const NO_ERROR: [&str; 8] = ["", "none", "null", "nan", "na", "n_a", "false", "no"];
 
@@ -69,7 +83,9 @@ impl Row {
         }
         match (self.flag("measured")?, written) {
             (Some(measured), _) => Ok(measured),
-            (None, [true, true]) => Err(format!("{}: `measured` is blank, neither true nor false", self.place)),
+            (None, [true, true]) => {
+                Err(format!("{}: `measured` is blank, neither true nor false", self.place))
+            }
             (None, [_, is_ticked]) => Ok(!is_ticked),
         }
     }
@@ -77,7 +93,8 @@ impl Row {
     /// What shows that the request failed.
     pub fn failure(&self) -> Result<Option<String>, String> {
         let is_among = |value: &Value, words: &[&str]| words.contains(&&*columns::key(&text(value)));
-        let status = self.filled(&["status", "status_code", "http_status"]).find(|value| !is_among(value, &SUCCESSES));
+        let status =
+            self.filled(&["status", "status_code", "http_status"]).find(|value| !is_among(value, &SUCCESSES));
         // A number under `error` is an uncertainty.
         let error = self
             .filled(&["error", "error_message", "exception", "failed"])
@@ -85,6 +102,8 @@ impl Row {
         let code = self.filled(&["exit_code", "returncode", "return_code"]).find(|code| text(code) != "0");
         let is_flagged = self.any_flag_is(false, &["success", "ok", "structural_av_pass"])?;
         let sign = status.or(error).or(code).map(|value| format!(", by its {}", abridged(value)));
-        Ok(sign.or(is_flagged.then(String::new)).map(|sign| format!("{} is a failed request{sign}", self.place)))
+        Ok(sign
+            .or(is_flagged.then(String::new))
+            .map(|sign| format!("{} is a failed request{sign}", self.place)))
     }
 }

@@ -23,10 +23,15 @@ pub fn read(rows: &[Row], selection: &Selection) -> Result<Vec<Side>, String> {
     let measured = [false, true].map(|value| rows.iter().any(|row| row.flag("measured") == Ok(Some(value))));
     let case_of = |row: &Row| row.first(columns::CASE).map(text);
     let case = selection.case.clone().filter(|_| rows.iter().any(|row| case_of(row).is_some()));
-    let is_chosen = |row: &&Row| case.as_ref().is_none_or(|case| case_of(row).is_some_and(|own| super::same(&own, case)));
+    let is_chosen =
+        |row: &&Row| case.as_ref().is_none_or(|case| case_of(row).is_some_and(|own| super::same(&own, case)));
     let chosen: Vec<_> = rows.iter().filter(is_chosen).collect();
     if chosen.is_empty() && case.is_some() {
-        return Ok(rows.iter().map(|row| Side { case: case_of(row), ..Side::default() }).filter(|side| side.case.is_some()).collect());
+        return Ok(rows
+            .iter()
+            .map(|row| Side { case: case_of(row), ..Side::default() })
+            .filter(|side| side.case.is_some())
+            .collect());
     }
     let table = Table { name_column: columns::name(&keys, selection)?, measured, case };
 
@@ -55,7 +60,8 @@ fn fields(rows: &[&Row], time: &str, table: &Table<'_>) -> Map<String, Value> {
     let is_setting = |column: &str| column != time && Some(column) != table.name_column;
     let known = WORKLOAD.iter().filter_map(|(field, columns)| {
         let columns: Vec<_> = columns.iter().copied().filter(|column| is_setting(column)).collect();
-        let values = rows.iter().filter_map(|row| row.first(&columns)).map(|value| text(value).to_lowercase());
+        let values =
+            rows.iter().filter_map(|row| row.first(&columns)).map(|value| text(value).to_lowercase());
         Some(((*field).to_owned(), mix(values.collect())?))
     });
     let is_other = |(column, value): &(&String, &Value)| {

@@ -182,10 +182,10 @@ impl Server {
 
     fn download(&self, response: Response<Body>, path: &Path) -> Result<()> {
         let mut clip = response.into_body().into_with_config().limit(MAX_CLIP_BYTES).reader();
-        File::create_new(path)
-            .and_then(|mut file| std::io::copy(&mut clip, &mut file))
-            .map(drop)
-            .map_err(|error| Error::at(path, error))
+        let mut file = File::create_new(path).map_err(|error| Error::at(path, error))?;
+        std::io::copy(&mut clip, &mut file).map(drop).map_err(|error| {
+            Error::at(path, format!("the download stopped, with --timeout at {:?}: {error}", self.timeout))
+        })
     }
 
     /// The server's own figures. The map mixes seconds with `_ms` keys, and 0 means unreported.
@@ -219,7 +219,6 @@ impl Engine for Server {
         let response = self.submit(order.request)?;
         let (job, seconds);
         if self.api == Api::VllmOmni {
-            seconds = clock.elapsed().as_secs_f64();
             let header = |name: &str| {
                 response
                     .headers()
@@ -227,7 +226,9 @@ impl Engine for Server {
                     .and_then(|value| serde_json::from_slice::<Value>(value.as_bytes()).ok())
             };
             job = json!({"inference_time_s": header("x-inference-time-s"), "stage_durations": header("x-stage-durations"), "peak_memory_mb": header("x-peak-memory-mb")});
+            // Headers can come at once, as through a proxy; only the clip shows that the work is done.
             self.download(response, &clip)?;
+            seconds = clock.elapsed().as_secs_f64();
         } else {
             let address;
             (job, address) = self.wait(self.job(response)?, clock)?;

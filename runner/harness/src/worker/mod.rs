@@ -32,6 +32,7 @@ pub struct Worker {
     identity: Identity,
     workflow: Option<&'static Workflow>,
     encodes_prompt: bool,
+    one_time_work: bool,
     /// Kernels are large, and those that are loaded cannot change.
     digests: HashMap<PathBuf, UniqueMap<String>>,
 }
@@ -61,10 +62,10 @@ impl Worker {
             return Err(process.failure("did not answer `start` with `ready`"));
         };
         process.note_descendants();
-        let encodes_prompt = ready.encodes_prompt;
+        let Ready { encodes_prompt, one_time_work, .. } = *ready;
         let identity = identity(*ready, remote, process.id()).map_err(|cause| process.failure(cause))?;
         let workflow = remote.h3.as_ref().map(|h3| h3.1).filter(|_| identity.declaration.model.is_h3());
-        Ok(Self { process, identity, workflow, encodes_prompt, digests: HashMap::new() })
+        Ok(Self { process, identity, workflow, encodes_prompt, one_time_work, digests: HashMap::new() })
     }
 
     fn h3(&self, request: &Request) -> Result<Option<H3Request>> {
@@ -73,7 +74,7 @@ impl Worker {
     }
 
     /// Sends one request, and returns the answer with the time until the output existed.
-    fn ask(&mut self, order: &Order<'_>, to_count: bool) -> Result<(Answer, f64)> {
+    fn ask(&mut self, order: &Order<'_>, message: fn(Job<'_>) -> Message<'_>) -> Result<(Answer, f64)> {
         let scratch = self.process.scratch.path().join("output");
         // The last request's output has been checked by now.
         let _ = fs::remove_dir_all(&scratch);
@@ -84,8 +85,9 @@ impl Worker {
         let sigmas = h3.as_ref().map(|h3| [&h3.schedule.video[..], &h3.schedule.audio[..]]);
         let target_rows = h3.as_ref().map(|h3| h3.canvas.rows(0, 0)).map(|rows| [rows.video, rows.audio]);
         let job = Job { request: order.request, purpose: order.purpose, sigmas, target_rows, folder };
+        self.process.require_silence()?;
         let clock = Instant::now();
-        self.process.send(&if to_count { Message::Count(job) } else { Message::Generate(job) })?;
+        self.process.send(&message(job))?;
         let (mut reply, stopped) = self.process.receive(clock)?;
         if matches!(reply, Reply::Finished {}) {
             reply = self.process.receive(clock)?.0;
@@ -94,6 +96,13 @@ impl Worker {
             Reply::Result(answer) => Ok((answer, (stopped - clock).as_secs_f64())),
             _ => Err(self.process.failure("did not answer a request with `result`")),
         }
+    }
+
+    /// Sends `request` untimed, `times` times if counts are carried over. Returns how many that was.
+    fn count(&mut self, request: &Request, times: u32, message: fn(Job<'_>) -> Message<'_>) -> Result<u32> {
+        let times = if self.identity.declaration.counts == Counts::CarriedOver { times } else { 0 };
+        let order = Order { request, purpose: Purpose::default(), folder: Path::new(".") };
+        (0..times).try_for_each(|_| self.ask(&order, message).map(drop)).map(|()| times)
     }
 
     fn record(&mut self, index: usize, report: RankReport, h3: Option<&H3Request>) -> Result<RankRecord> {
@@ -239,14 +248,16 @@ impl Engine for Worker {
         if self.encodes_prompt {
             request.seeded_inputs = None;
         }
-        if self.identity.declaration.counts != Counts::CarriedOver {
-            return Ok(0);
-        }
-        self.ask(&Order { request, purpose: Purpose::default(), folder: Path::new(".") }, true).map(|_| 1)
+        self.count(request, 1 + u32::from(self.one_time_work), |job| Message::Count(job))
+    }
+
+    fn confirm(&mut self, request: &Request) -> Result<u32> {
+        self.process.require_silence()?;
+        self.count(request, 1, |job| Message::Recount(job))
     }
 
     fn serve(&mut self, order: &Order<'_>) -> Result<Served> {
-        let (answer, seconds) = self.ask(order, false)?;
+        let (answer, seconds) = self.ask(order, |job| Message::Generate(job))?;
         let is_black_box = self.identity.declaration.counts == Counts::None;
         let due = if is_black_box { 0 } else { self.identity.devices.len() };
         if answer.ranks.len() != due {

@@ -154,10 +154,28 @@ impl Process {
         Ok(())
     }
 
-    /// The next reply, and when its first byte came.
+    fn read_waiting(&mut self) {
+        // This stops, with an error, when the pipe is empty; what was read is kept.
+        let _ = (&self.replies).take(1 << 20).read_to_end(&mut self.unread);
+    }
+
+    /// A reply that nothing asked for would be taken for an instant answer to the next request.
+    pub fn require_silence(&mut self) -> Result<()> {
+        self.read_waiting();
+        if self.unread.trim_ascii().is_empty() {
+            Ok(())
+        } else {
+            Err(self.failure("sent more replies than it was asked for"))
+        }
+    }
+
+    /// The next reply, and when its line ended.
     pub fn receive(&mut self, since: Instant) -> Result<(Reply, Instant)> {
-        let (mut searched, mut arrived) = (0, Instant::now());
+        let mut searched = 0;
         let end = loop {
+            if searched == 0 {
+                self.unread.drain(..self.unread.len() - self.unread.trim_ascii_start().len());
+            }
             if let Some(at) = self.unread[searched..].iter().position(|&byte| byte == b'\n') {
                 break searched + at;
             }
@@ -168,10 +186,9 @@ impl Process {
                 );
             }
             self.wait(PollFlags::IN, since)?;
-            arrived = if searched == 0 { Instant::now() } else { arrived };
-            // This stops, with an error, when the pipe is empty; what was read is kept.
-            let _ = (&self.replies).take(1 << 20).read_to_end(&mut self.unread);
+            self.read_waiting();
         };
+        let arrived = Instant::now();
         let line: Vec<_> = self.unread.drain(..=end).collect();
         match json::parse(&line, "") {
             Ok(Reply::Error(message)) => Err(self.failure(format!("failed: {message}"))),
