@@ -68,6 +68,13 @@ fn only_the_very_configuration_covers_a_cell() {
         campaign(&format!("steps = 2\n{other}"), "workflow = ['base']", 0, "--output out");
     }
     assert!(sandbox.path("out/.replaced/base-3/contract.json").exists());
+    // So does a key that is taken out.
+    campaign("steps = 2\nseed = 7", "workflow = ['base']", 0, "--output seeds");
+    campaign("steps = 2", "workflow = ['base']", 0, "--output seeds");
+    assert_eq!(sandbox.read_json("seeds/base/contract.json")["request"]["sampling"]["seed"], 42);
+    Record::fixture("fa").write(&sandbox, "upstream/fa");
+    sandbox.write("u.toml", "device = 'cuda'\nkeyframes = 0\n[matrix]\ntext_tokens = [97, 98]");
+    assert_eq!(statuses(&sandbox.json(4, "campaign u.toml upstream")), ["passed", "missing"]);
     let every_kind =
         "workflow = ['lightx2v-4', 'fasth3']\nmerge_adapter = [false, true]\nbackend = ['auto', 'split-kv']";
     campaign("", every_kind, 0, "--output kinds");

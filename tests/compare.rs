@@ -291,6 +291,15 @@ fn a_table_is_never_read_by_a_guess() {
         ("seconds;status", ["9;OK", "9;200", "1;completed", "1;killed"], 3, "killed"),
         ("seconds;error", ["9;", "9;None", "1;", "1;out of memory"], 3, "out of memory"),
         ("seconds;success;ok", ["9;1;1", "9;1;1", "1;1;1", "1;1;0"], 3, "line 5 is a failed request"),
+        ("seconds;failed", ["9;0", "9;0", "1;1", "1;1"], 3, "failed request"),
+        ("seconds;tp;num_gpus", ["9;1;1", "9;1;1", "1;1;8", "1;1;8"], 3, "--allow parallelism"),
+        ("seconds;took_s", ["5;60", "5;61", "5;90", "5;91"], 3, "--time-column"),
+        (
+            "seconds;status;size;fps",
+            ["9;200 OK;90211;2,6", "9;200;90310;2,7", "1;ok;80111;21,5", "1;ok;80112;22"],
+            0,
+            "",
+        ),
         ("seconds;exit_code", ["9;0.0", "9;0.0", "1;0.0", "1;0.0"], 0, ""),
         ("seconds;num_steps", ["9;50", "9;50", "1;4", "1;4"], 3, "--allow steps"),
         ("seconds;tile", ["9;64", "9;64", "1;128", "1;128"], 0, "column.tile"),
@@ -337,6 +346,20 @@ fn a_choice_or_a_requirement_is_never_dropped() {
     ] {
         sandbox.run(line).expect(code, text);
     }
+    sandbox.write("case.toml", "[[case]]\nmax_memory_gib = 1e-9");
+    sandbox.run("run --contract case.toml --output m").expect(2, "hold for all cases");
+    sandbox.write("case.toml", "[[case]]\nseed = 7");
+    sandbox.run("run --versus case.toml --output m").expect(2, "has cases");
+    assert_eq!(
+        sandbox.json(0, "run --contract case.toml --seed 9 --validate-only")["cases"][0]["request"]["sampling"]
+            ["seed"],
+        9
+    );
+    let small = "run --width 32 --height 32 --workflow lightx2v-4";
+    sandbox.json(0, &format!("{small} --versus tp=2 --allow parallelism --output ranks"));
+    let merged = format!("{small} --versus merge_adapter=true --allow declaration.adapters");
+    sandbox.json(0, &format!("{merged} --output merged"));
+    sandbox.json(3, &format!("{merged} --versus workflow=lightx2v-8 --output longer"));
     let job = "run --steps 3 --width 64 --height 64 --text-once --versus text_once=false --allow declaration";
     let result = sandbox.json(0, &format!("{job} --min psnr_db=20 --output pair"));
     assert!(result["differences"].to_string().contains("text_path") && result["quality"].is_object());

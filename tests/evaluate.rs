@@ -168,6 +168,36 @@ fn a_rate_above_the_peak_warns_and_far_above_rejects() {
     let record = Record::passing();
     assert!(has_finding(&record.judge(0, "evaluate m --peak-tflops 71"), "hardware-peak", "warning"));
     assert!(has_finding(&record.judge(3, "evaluate m --peak-tflops 7.1"), "hardware-peak", "error"));
+    // A type in which the card has no listed peak is no way around that.
+    let mut record = Record::fixture("h100-flashinfer");
+    record.set("*/config/dtype", "fp32".into());
+    record.judge(0, "evaluate m --policy valid");
+    record.retime([2.1; 4]);
+    assert!(has_finding(&record.judge(3, "evaluate m --policy valid"), "hardware-peak", "error"));
+}
+
+#[test]
+fn bad_media_fails_wherever_it_is_recorded_and_a_few_samples_give_no_energy() {
+    let (sandbox, mut record) = (Sandbox::new(), Record::passing());
+    let mut bad = record.runs[1]["ranks"][0]["quality"].clone();
+    bad["automatic_passed"] = false.into();
+    let mut on_another_rank = record.clone();
+    on_another_rank.set("*/ranks/1/quality", bad.clone());
+    on_another_rank.judge(1, "evaluate m --policy valid");
+    record.each_run(|run| crate::record::remove(&mut run["ranks"][0], "quality"));
+    record.write(&sandbox, "m");
+    sandbox.write("m/run-2/quality.json", bad.to_string());
+    sandbox.json(1, "evaluate m --policy valid");
+
+    let sandbox = published();
+    let energy =
+        || sandbox.json(0, "evaluate m --policy valid")["summary"]["energy_joules_per_request"].clone();
+    assert!(energy().is_number());
+    sandbox.write(
+        "m/run-2/nvml.jsonl",
+        sandbox.text("m/run-2/nvml.jsonl").split_inclusive('\n').take(8).collect::<String>(),
+    );
+    assert!(energy().is_null());
 }
 
 #[test]

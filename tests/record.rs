@@ -65,8 +65,9 @@ pub fn scale_time(rank: &mut Value, factor: f64) -> f64 {
     let scale = |time: &mut Value| *time = (time.as_f64().unwrap() * factor).into();
     let added = rank["stage_seconds"]["denoise"].as_f64().unwrap() * (factor - 1.0);
     scale(&mut rank["stage_seconds"]["denoise"]);
-    let outer = &mut rank["stage_seconds"]["denoise_including_staging"];
-    *outer = (outer.as_f64().unwrap() + added).into();
+    if let Some(outer) = rank["stage_seconds"].get_mut("denoise_including_staging") {
+        *outer = (outer.as_f64().unwrap() + added).into();
+    }
     items(&mut rank["denoise_steps"])
         .for_each(|step| ["gpu_seconds", "cpu_enqueue_seconds"].iter().for_each(|key| scale(&mut step[key])));
     added

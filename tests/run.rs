@@ -103,7 +103,8 @@ fn captures_certify_only_what_was_timed() {
     ));
     // Nor can media that lost its record, or one file out of another capture.
     sandbox.write("plain/frames.npy", sandbox.read("reference/frames.npy"));
-    for pair in ["plain --candidate plain/frames.npy", "plain --candidate m/capture/frames.npy"] {
+    sandbox.write("cached/run-1/frames.npy", sandbox.read("reference/frames.npy"));
+    for pair in ["plain --candidate cached/run-1", "plain --candidate m/capture/frames.npy"] {
         sandbox
             .run(&format!("evaluate cached --policy valid --reference {pair}"))
             .expect(4, "capture-binding");
@@ -117,6 +118,8 @@ fn captures_certify_only_what_was_timed() {
     for (pointer, value, cause) in [
         ("/provenance/git_head", json!("0123"), "provenance.git_head"),
         ("/ranks/0/denoise_workload/actual_backends", json!(["other"]), "actual_backends"),
+        ("/ranks/0/kernel_provenance", json!({"old.so": "0"}), "kernels"),
+        ("/devices/0/name", json!("another"), "devices"),
         ("/captured_sha256", json!({}), "is not the file that the capture wrote"),
     ] {
         let (written, mut record) =

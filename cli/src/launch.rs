@@ -34,6 +34,9 @@ pub struct Launch {
 impl Kind {
     fn of(contract: &Contract) -> Result<Self> {
         let outside = &contract.outside;
+        if let Some(lock) = outside.lock.as_ref().filter(|lock| !lock.is_file()) {
+            return Err(Error::at(lock, "no such file"));
+        }
         Ok(match (&outside.url, outside.command.is_empty()) {
             (Some(_), false) => return Err(Error::usage("give either --url or a command, not both")),
             (Some(url), true) => {
@@ -46,6 +49,9 @@ impl Kind {
                 if outside.api.is_some() || !outside.option.is_empty() || !outside.image.is_empty() =>
             {
                 return Err(Error::usage("--api, --option and --image need --url or a command after `--`"));
+            }
+            (None, true) if contract.engine.device != Some(DeviceKind::Cuda) && !outside.gpus.is_empty() => {
+                return Err(Error::usage("--gpus needs --device cuda"));
             }
             (None, true) => Self::Native(Box::new(Native::prepare(contract)?)),
         })
@@ -66,14 +72,15 @@ impl Kind {
         };
         let (config, request) = self.parts();
         let outside = flopgate_schemas::contract::Outside { image: Vec::new(), ..contract.outside.clone() };
-        json!({"config": config, "declaration": declared, "lora_scale": request.sampling.lora_scale, "engine": contract.engine, "outside": outside, "budgets": contract.budgets})
+        json!({"config": config, "declaration": declared, "lora_scale": request.sampling.lora_scale, "engine": contract.engine, "outside": outside})
     }
 }
 
 impl Launch {
     pub fn prepare(contract: Contract) -> Result<Self> {
+        let shared = Contract { cases: Vec::new(), ..contract.clone() };
         let mut contracts: Vec<_> =
-            contract.cases.iter().map(|(name, case)| (name.clone(), contract.with(case))).collect();
+            contract.cases.iter().map(|(name, case)| (name.clone(), shared.with(case))).collect();
         if contracts.is_empty() {
             contracts.push((String::new(), contract));
         }
@@ -102,11 +109,6 @@ impl Launch {
             native.check_libraries()?;
         }
         match &self.kind {
-            Kind::Native(_)
-                if self.contract.engine.device != Some(DeviceKind::Cuda) && !outside.gpus.is_empty() =>
-            {
-                Err(Error::usage("--gpus needs --device cuda"))
-            }
             _ if !outside.gpus.is_empty() && !outside.leases() => Lease::unlocked(&outside.gpus),
             _ if !outside.gpus.is_empty() => Lease::of(&outside.gpus),
             Kind::Native(_) | Kind::Worker(_) if self.contract.engine.device == Some(DeviceKind::Cuda) => {

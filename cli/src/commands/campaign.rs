@@ -7,10 +7,11 @@ use clap::Args;
 use flopgate_campaign::{Cell, Matrix, gather};
 use flopgate_harness::Protocol;
 use flopgate_report::views;
+use flopgate_schemas::contract::{Contract, Outside};
 use flopgate_schemas::directory::CONTRACT;
 use flopgate_schemas::policy::{Budgets, Policy};
 use flopgate_schemas::record::{ContractRecord, State};
-use flopgate_schemas::{Error, Result, json};
+use flopgate_schemas::{Error, Result, fingerprint, json};
 
 use crate::launch::{self, Launch};
 use crate::output::{Output, check_replaceable};
@@ -19,6 +20,8 @@ use crate::progress::say;
 /// Where interrupted attempts, and measurements of a cell as it was before an edit, are kept.
 /// Gathering passes over hidden folders.
 const ATTEMPTS: &str = ".replaced";
+/// Holds a digest of what each cell asked for, since a record shows neither its command nor what was left open.
+const ASKED: &str = ".asked";
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -45,6 +48,12 @@ pub struct Campaign {
     budgets: Budgets,
 }
 
+/// Of all that decides what is measured.
+fn digest(Contract { workload, engine, outside, .. }: &Contract) -> String {
+    let outside = Outside { timeout: None, no_lease: None, ..outside.clone() };
+    fingerprint::of_bytes(serde_json::json!([workload, engine, outside]).to_string().as_bytes())
+}
+
 /// Measures each cell that `root` lacks. Nothing that was written before is deleted.
 fn run_cells(cells: &[Cell], root: &Path) -> Result<()> {
     let prepare = |cell: &Cell| {
@@ -58,9 +67,13 @@ fn run_cells(cells: &[Cell], root: &Path) -> Result<()> {
     lock.try_lock().map_err(|_| Error::at(root, "another campaign is running in it"))?;
     for (cell, number) in cells.iter().zip(1..) {
         let folder = root.join(&cell.name);
-        if json::read::<ContractRecord>(&folder.join(CONTRACT))
-            .is_ok_and(|contract| contract.state == State::Completed)
-            && cell.is_measured_in(&folder)?
+        let (note, asked) = (root.join(ASKED).join(&cell.name), digest(&cell.contract));
+        let is_complete = json::read::<ContractRecord>(&folder.join(CONTRACT))
+            .is_ok_and(|contract| contract.state == State::Completed);
+        // A measurement that came from elsewhere has no note, and speaks for itself.
+        if is_complete
+            && fs::read_to_string(&note)
+                .map_or_else(|_| cell.is_measured_in(&folder), |was| Ok(was == asked))?
         {
             continue;
         }
@@ -73,6 +86,9 @@ fn run_cells(cells: &[Cell], root: &Path) -> Result<()> {
                 .and_then(|()| fs::rename(&folder, kept))
                 .map_err(|error| Error::at(&folder, error))?;
         }
+        fs::create_dir_all(root.join(ASKED))
+            .and_then(|()| fs::write(&note, asked))
+            .map_err(|error| Error::at(&note, error))?;
         say(format!("cell {number} of {}: {}", cells.len(), cell.name));
         let (launch, runs) = prepare(cell)?;
         // One cell that runs out of memory must not cost the others; it stays missing or rejected.

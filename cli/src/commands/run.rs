@@ -35,7 +35,7 @@ pub struct Run {
     contract: Option<PathBuf>,
     /// Serve one untimed request and save its frames, sound and latents. The built-in engine has no
     /// VAE: its frames and sound are a fixed preview of the latents
-    #[arg(long, conflicts_with_all = ["with_capture", "versus", "reference"])]
+    #[arg(long, conflicts_with_all = ["with_capture", "versus", "reference", "runs"])]
     capture: bool,
     /// Add such a request, in capture/, after the timed ones
     #[arg(long)]
@@ -89,6 +89,9 @@ impl Run {
                 }
                 _ => Contract::read(Path::new(change))?,
             };
+            if !over.cases.is_empty() {
+                return Err(Error::at(Path::new(change), "has cases, but --versus takes one request"));
+            }
             Ok(contract.with(&over))
         })
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use flopgate_schemas::directory::{CAPTURED, Directory, RUN};
+use flopgate_schemas::directory::{CAPTURED, Directory, RUN, VIDEO};
 use flopgate_schemas::json::{Difference, differences};
 use flopgate_schemas::record::{Declaration, Provenance, Run};
 use flopgate_schemas::{Checks, Error, GateStatus, Result, Rule, fingerprint};
@@ -13,7 +13,7 @@ use crate::Evidence;
 pub const BINDING: Rule = Rule {
     name: "capture-binding",
     explanation: "The quality gates speak for a measurement only if one side is its output: a capture with its \
-        configuration, request, backends and code that still holds the files that it wrote, or the clip of a timed \
+        configuration, request, devices and code that still holds the files that it wrote, or the clip of a timed \
         run. A dense capture cannot certify a cached run, nor an old one a new kernel.",
     help: "Measure with --with-capture, or capture with exactly the flags and code that were timed.",
 };
@@ -25,9 +25,11 @@ fn digest(path: &Path) -> Result<String> {
 /// The record of the capture in `folder`, if it has one, after checking its files against their digests.
 pub fn verify_capture(folder: &Path) -> Result<Option<Run>> {
     let directory = Directory::open(folder)?;
-    let Some(run) = directory.json::<Run>(RUN)? else { return Ok(None) };
+    let Some(run) = directory.json::<Run>(RUN)?.filter(|run| run.measurement.capture) else {
+        return Ok(None);
+    };
     // Upstream's records have no digests.
-    let due = CAPTURED.into_iter().filter(|_| run.format_version.is_some() && run.measurement.capture);
+    let due = CAPTURED.into_iter().filter(|_| run.format_version.is_some());
     let unlisted = due.filter(|name| !run.captured_sha256.contains_key(*name));
     for name in run.captured_sha256.keys().map(String::as_str).chain(unlisted) {
         let found = directory.file(name)?.as_deref().map(digest).transpose()?;
@@ -47,10 +49,12 @@ fn recipe(run: &Run) -> Value {
         ..declared
     });
     let provenance = run.provenance.as_deref().map(|found| Provenance { git_status: None, ..found.clone() });
-    let backends = run.ranks.first().map(|rank| &rank.denoise_workload.actual_backends);
+    let rank = run.ranks.iter().min_by_key(|rank| rank.rank);
+    let devices: Vec<_> = run.devices.iter().map(|device| &device.name).collect();
     json!({
         "config": run.config, "request": run.request, "declaration": declaration,
-        "provenance": provenance, "actual_backends": backends,
+        "provenance": provenance, "devices": devices, "kernels": rank.map(|rank| &rank.kernel_provenance),
+        "actual_backends": rank.map(|rank| &rank.denoise_workload.actual_backends),
     })
 }
 
@@ -63,6 +67,10 @@ pub(crate) fn departures(timed: &Run, capture: &Run) -> Vec<Difference> {
 fn origin(evidence: &Evidence, media: &Path) -> Result<Option<Vec<Difference>>> {
     let of_record = |run: Run| departures(evidence.first(), &run);
     if media.is_dir() {
+        let held: Vec<_> = CAPTURED.into_iter().filter(|name| media.join(name).exists()).collect();
+        if held == [VIDEO] {
+            return origin(evidence, &media.join(VIDEO));
+        }
         return Ok(verify_capture(media)?.map(of_record));
     }
     let own = digest(media)?;

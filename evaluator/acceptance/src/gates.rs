@@ -152,7 +152,9 @@ pub fn apply(
 pub fn gate_media(evidence: &Evidence, required: bool, checks: &mut Checks) {
     let healths = || evidence.runs().iter().map(|request| (request, request.run.quality()));
     let bad = healths().find_map(|(request, health)| {
-        Some((request, health.filter(|(_, health)| !health.automatic_passed)?.1))
+        let of_ranks = request.run.ranks.iter().filter_map(|rank| rank.quality.as_ref());
+        let mut all = health.map(|found| found.1).into_iter().chain(of_ranks).chain(&request.quality_file);
+        Some((request, all.find(|health| !health.automatic_passed)?))
     });
     let outcome = match bad {
         Some((request, health)) => {

@@ -1,7 +1,7 @@
 //! Dense tensor peaks, without 2:4 sparsity and with FP32 accumulation.
 
 use flopgate_schemas::policy::Budgets;
-use flopgate_schemas::record::Run;
+use flopgate_schemas::record::{DeviceInfo, Run};
 
 const TYPES: [&str; 6] = ["fp16", "bf16", "tf32", "fp8", "int8", "fp4"];
 /// No tensor path, or no figure that sources agree on.
@@ -36,10 +36,28 @@ const CARDS: [(&[&str], [f64; 6]); 19] = [
     (&["AMD Radeon AI PRO R9700"], [191.0, NONE, NONE, 383.0, 383.0, NONE]),
 ];
 
-fn of_card(name: &str, dtype: &str) -> Option<f64> {
+/// Above the FP4 peak of every card that exists.
+pub const ANY_CARD_TFLOPS: f64 = 50_000.0;
+/// Above that of every host with matrix units.
+const ANY_CPU_TFLOPS: f64 = 2000.0;
+
+fn peaks_of(name: &str) -> Option<&'static [f64; 6]> {
     let name = name.strip_prefix("NVIDIA ").unwrap_or(name);
-    let (_, peaks) = CARDS.iter().find(|(names, _)| names.contains(&name))?;
-    Some(peaks[TYPES.iter().position(|known| *known == dtype)?]).filter(|&peak| peak != NONE)
+    CARDS.iter().find(|(names, _)| names.contains(&name)).map(|(_, peaks)| peaks)
+}
+
+/// What the run's device cannot reach in any type, for when its peak in the run's own is unknown.
+pub fn ceiling(run: &Run) -> f64 {
+    let of_device = |device: &DeviceInfo| match peaks_of(&device.name) {
+        Some(peaks) => 2.0 * peaks.iter().copied().fold(NONE, f64::max),
+        None if run.config.device.as_deref() == Some("cpu") => ANY_CPU_TFLOPS,
+        None => ANY_CARD_TFLOPS,
+    };
+    run.devices.iter().map(of_device).reduce(f64::max).unwrap_or(ANY_CARD_TFLOPS)
+}
+
+fn of_card(name: &str, dtype: &str) -> Option<f64> {
+    Some(peaks_of(name)?[TYPES.iter().position(|known| *known == dtype)?]).filter(|&peak| peak != NONE)
 }
 
 /// The policy's peak, or that of the run's cards if all are one known kind. Never a guess.

@@ -41,7 +41,8 @@ impl Log {
 /// What one request cost its cards. Whatever was not sampled is null, and peaks are lower bounds.
 #[derive(Debug, Clone, Default, Serialize, JsonSchema)]
 pub struct Usage {
-    /// Power integrated from each card's first sample to its last, summed over the cards.
+    /// Power integrated from each card's first sample to its last, summed over the cards. Null if
+    /// they span under half of the request.
     pub energy_joules: Option<f64>,
     /// The driver's figure for the fullest card. It includes the allocator's peak.
     pub peak_driver_bytes: Option<u64>,
@@ -62,10 +63,16 @@ impl Usage {
         }
         let highest =
             |field: fn(&GpuSample) -> Option<f64>| request.samples().filter_map(field).reduce(f64::max);
+        let spans_request = |curve: &[(f64, f64)]| {
+            curve
+                .first()
+                .zip(curve.last())
+                .is_some_and(|(first, last)| last.0 - first.0 >= request.run.end_to_end_seconds / 2.0)
+        };
         Self {
             energy_joules: power
                 .values()
-                .map(|curve| joules(curve))
+                .map(|curve| joules(curve).filter(|_| spans_request(curve)))
                 .sum::<Option<f64>>()
                 .filter(|_| !power.is_empty()),
             peak_driver_bytes: request.samples().filter_map(|sample| sample.memory_used_bytes).max(),

@@ -13,32 +13,47 @@ use crate::{Cell, Row};
 pub(crate) fn settings(evidence: &Evidence, summary: &Summary) -> Value {
     let (run, declared) = (evidence.first(), &evidence.declaration);
     let (config, sampling, inputs) = (&run.config, &run.request.sampling, run.request.seeded_inputs.as_ref());
-    let (cache, extra) = (config.cache_config.as_ref(), &sampling.extra_args);
+    // A request can turn the configured cache on or off, so the ranks are asked where there are any.
+    let (cache, cache_config) = match evidence.first_rank().map(|rank| &rank.denoise_workload) {
+        Some(ran) => (ran.cache_algorithm.map(|cache| cache.to_string()), ran.cache_config.as_ref()),
+        None => (config.cache_backend.clone().filter(|name| name != "none"), config.cache_config.as_ref()),
+    };
+    let (extra, images) = (&sampling.extra_args, run.request.media.counts()[0]);
     let workflow = summary.workflow.and_then(Workflow::named);
     let mut settings = json!({
         "model": config.model, "architecture": summary.model.architecture, "workflow": summary.workflow,
-        "tp": config.tensor_parallel_size, "attention": config.attention_backend, "device": config.device,
-        "dtype": config.dtype, "option": config.options, "runs": evidence.runs().len(),
+        "tp": config.tensor_parallel_size, "attention": config.attention_backend,
+        "option": config.options, "runs": evidence.runs().len(),
         "sparse_top_k": config.attention_algorithm().1,
-        "cache": config.cache_backend.as_ref().filter(|name| *name != "none"),
-        "cache_threshold": cache.and_then(|cache| cache.residual_diff_threshold.or(cache.rel_l1_thresh)),
+        "cache": cache,
+        "cache_threshold": cache_config.and_then(|cache| cache.residual_diff_threshold.or(cache.rel_l1_thresh)),
         "width": sampling.width, "height": sampling.height, "frames": sampling.requested_frames(), "fps": sampling.fps,
         "steps": sampling.num_inference_steps, "seed": sampling.seed, "prompt": run.request.prompt,
         "video_shift": extra.flow_shift.or(workflow.map(|workflow| workflow.video_shift)),
         "audio_shift": extra.audio_flow_shift.or(workflow.map(|_| AUDIO_SHIFT)),
-        "text_tokens": inputs.map(|inputs| inputs.text_tokens), "text_rows": inputs.map(|inputs| inputs.text_rows),
-        "keyframes": inputs.map(|inputs| inputs.keyframes),
+        "keyframes": inputs.map_or(images, |inputs| inputs.keyframes.into()),
         "ref": inputs.map_or(&[][..], |inputs| &inputs.references),
         "adapter": config.lora_path, "lora_scale": sampling.lora_scale,
         "text_once": declared.text_path == TextPath::Once,
     });
+    let text_rows = summary.rows.map(|rows| rows.text);
     // A workflow without a LoRA runs the same whether it is called merged or not.
-    if workflow.is_none_or(|workflow| workflow.lora.is_some()) {
-        settings["merge_adapter"] = (declared.adapters == AdapterMode::Merged).into();
-    }
-    if let Some(lora) = declared.lora {
-        settings["lora_rank"] = lora.rank.into();
-    }
+    let has_lora = workflow.is_none_or(|workflow| workflow.lora.is_some());
+    let where_known = [
+        ("device", json!(config.device.as_deref().or(evidence.is_upstream().then_some("cuda")))),
+        ("dtype", json!(config.dtype)),
+        ("text_rows", json!(text_rows)),
+        (
+            "text_tokens",
+            json!(inputs.map(|inputs| inputs.text_tokens.into()).or(text_rows.filter(|_| images == 0))),
+        ),
+        ("merge_adapter", json!(has_lora.then_some(declared.adapters == AdapterMode::Merged))),
+        ("lora_rank", json!(declared.lora.map(|lora| lora.rank))),
+    ];
+    where_known
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .for_each(|(key, value)| settings[key] = value);
     settings
 }
 

@@ -158,7 +158,7 @@ impl Loaded {
         if chosen.fields.keys().all(|field| field == matching::OTHER_COLUMNS) {
             self.checks.skip(
                 "that both sides did the same job",
-                format!("this {} says nothing of the workload", chosen.source),
+                format!("{} says nothing of the workload", path.display()),
             );
         }
         self.sides.push(chosen);

@@ -40,8 +40,9 @@ const WORK: &str = "useful_flops";
 const ACCOUNTING: &str = "workload.work_accounting";
 
 /// What explains another count. For an engine's own option to do so, `useful_flops` must be allowed with it.
-const SHAPES_WORK: [&str; 18] = [
+const SHAPES_WORK: [&str; 19] = [
     "workload",
+    "config.transformer_path",
     "config.model",
     "config.tensor_parallel_size",
     "config.lora_path",
@@ -89,6 +90,7 @@ const GROUPS: [(&str, &[&str]); 5] = [
             "config.lora_path",
             "request.sampling.num_inference_steps",
             "request.sampling.extra_args.flow_shift",
+            "request.sampling.extra_args.audio_flow_shift",
             "workload.adapter",
             "workload.video_sigmas",
             "workload.audio_sigmas",
@@ -98,6 +100,9 @@ const GROUPS: [(&str, &[&str]); 5] = [
         ],
     ),
 ];
+/// Members that can differ by themselves, and so do not open their group.
+const ALONE: [&str; 4] =
+    ["config.lora_path", "declaration.lora", "declaration.adapters", "declaration.shared_device"];
 /// The flags' names for fields.
 const SPELLINGS: [(&str, &str); 3] =
     [("tp", "parallelism"), ("cache_threshold", "cache"), ("gpus", "hardware")];
@@ -139,14 +144,14 @@ fn allows(name: &str, field: &str) -> bool {
     let name = folded(name);
     let name = SPELLINGS.iter().find(|(flag, _)| *flag == name).map_or(&*name, |(_, group)| group);
     let through_group = GROUPS.iter().any(|(group, members)| {
-        // An adapter's file alone, or a parent such as `config`, is not the whole group.
-        let is_named = *group == name
-            || name != "config.lora_path"
-                && name != "lora_path"
-                && members.iter().any(|member| member.ends_with(name) && names(name, member));
+        // A parent such as `config` is not the whole group.
+        let opens = |member: &&str| !ALONE.contains(member) && member.ends_with(name) && names(name, member);
+        let is_named = *group == name || members.iter().any(opens);
         is_named && members.iter().any(|member| is_under(field, member))
     });
-    through_group || names(name, &folded(field))
+    // A merged adapter has no live shape.
+    let follows = names(name, "declaration.adapters") && is_under(field, "declaration.lora");
+    through_group || follows || names(name, &folded(field))
 }
 
 fn comparable(side: &Side) -> Value {
@@ -209,7 +214,8 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
     // A cache's hits and a sparse layer's pairs depend on the numbers, which a backend may round differently.
     let is_data_dependent =
         baseline["workload"]["work_accounting"].as_str().is_some_and(|id| !id.starts_with("dense"));
-    let kinds = |fields: &Value| fields["hardware"].as_array().map(|cards| cards.first().cloned());
+    // A CPU's name ends in each rank's share of its threads.
+    let kind = |fields: &Value| fields["hardware"][0].to_string().split(" (").next().map(String::from);
     let changes = found.into_iter().map(|found| {
         let allowed = is_free(&found.path)
             || is_allowed(&found.path)
@@ -218,7 +224,7 @@ pub(crate) fn check(sides: [&Side; 2], targets: &Targets, checks: &mut Checks) -
                 WORK => has_other_work || is_data_dependent,
                 ACCOUNTING | "requested_frames" => true,
                 "hardware" => {
-                    is_allowed("config.tensor_parallel_size") && kinds(&baseline) == kinds(&candidate)
+                    is_allowed("config.tensor_parallel_size") && kind(&baseline) == kind(&candidate)
                 }
                 // Only one side has a lock file.
                 path => path == WEIGHTS,

@@ -47,9 +47,11 @@ impl Remote {
             {
                 Some(workload.resolve(name)?)
             }
-            _ if workload.workflow.is_some() => {
+            _ if workload.workflow.is_some()
+                || [workload.merge_adapter, workload.text_once].contains(&Some(true)) =>
+            {
                 return Err(Error::usage(
-                    "--workflow is H3's; give --model h3, small, a config.json or a checkpoint",
+                    "--workflow, --merge-adapter and --text-once are H3's; give --model h3, small, a config.json or a checkpoint",
                 ));
             }
             _ => None,

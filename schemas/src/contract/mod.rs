@@ -62,7 +62,13 @@ impl Contract {
                     format!("case `{name}` needs a name of its own, of letters, digits, `-`, `_` and `.`"),
                 ));
             }
-            contract.cases.push((name, Self::take(&mut case)?));
+            let own = Self::take(&mut case)?;
+            if own.budgets != Budgets::default() || own.engine.runs.is_some() {
+                let cause =
+                    "sets a budget or `runs`, which hold for all cases; move it above the first [[case]]";
+                return Err(Error::at(path, format!("case `{name}` {cause}")));
+            }
+            contract.cases.push((name, own));
             case.finish()?;
         }
         settings.finish().map(|()| contract)
@@ -96,14 +102,14 @@ impl Contract {
         Ok(contract)
     }
 
-    /// This contract with whatever `over` sets.
+    /// This contract, and each of its cases, with whatever `over` sets.
     pub fn with(&self, over: &Self) -> Self {
         Self {
             workload: overlay(&self.workload, &over.workload),
             engine: overlay(&self.engine, &over.engine),
             outside: overlay(&self.outside, &over.outside),
             budgets: overlay(&self.budgets, &over.budgets),
-            cases: self.cases.clone(),
+            cases: self.cases.iter().map(|(name, case)| (name.clone(), case.with(over))).collect(),
         }
     }
 }

@@ -6,7 +6,7 @@ use flopgate_counters::h3::{Architecture, Task, Workflow};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Contract, EngineOptions, Workload};
+use super::{Contract, EngineOptions, Outside, Workload};
 use crate::record::{AdapterMode, CacheAlgorithm, Config, Declaration, Request, TextPath, Weights};
 use crate::{Error, Result, json};
 
@@ -112,5 +112,6 @@ pub(super) fn read(path: &Path) -> Result<Contract> {
         sparse_top_k: config.sparse_top_k,
         ..EngineOptions::default()
     };
-    Ok(Contract { workload, engine, ..Contract::default() })
+    let outside = Outside { option: config.options.into_iter().collect(), ..Outside::default() };
+    Ok(Contract { workload, engine, outside, ..Contract::default() })
 }

@@ -2,22 +2,19 @@ use flopgate_schemas::Rule;
 use flopgate_schemas::units::tflops;
 
 use super::{Case, Check, Findings};
-use crate::peaks::dense_peak;
+use crate::peaks::{ANY_CARD_TFLOPS, ceiling, dense_peak};
 use crate::performance::rate;
 
 pub const CHECK: Check = Check {
     rule: Rule {
         name: "hardware-peak",
-        explanation: "No rank is more than twice as fast as its card's dense peak, or faster than any card where \
-            the peak is unknown. Up to twice only warns: cards boost past their rated clock, and FP16 \
+        explanation: "No rank is more than twice as fast as its card's dense peak, or faster than any such device \
+            where that is unknown. Up to twice only warns: cards boost past their rated clock, and FP16 \
             accumulation or 8-bit attention raises the ceiling. A black box that is faster than eight of any card warns.",
         help: "Check that the clock stops after the device has finished, and that config.dtype is right.",
     },
     run,
 };
-
-/// Above the FP4 peak of every card that exists.
-const ANY_CARD_TFLOPS: f64 = 50_000.0;
 
 fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
     let peak = dense_peak(case.evidence.first(), &case.policy.budgets);
@@ -39,11 +36,11 @@ fn run(case: &Case<'_>, findings: &mut Findings<'_>) {
                     findings.error(place, "useful_denoise_flops", against(peak))
                 }
                 Some(peak) if found > peak => findings.warn(place, "useful_denoise_flops", against(peak)),
-                None if found > ANY_CARD_TFLOPS => {
+                None if found > ceiling(run) => {
                     findings.error(
                         place,
                         "useful_denoise_flops",
-                        format!("gives {found:.3e} TFLOP/s, which no card reaches"),
+                        format!("gives {found:.3e} TFLOP/s, which no such device reaches in any type"),
                     );
                 }
                 _ => {}

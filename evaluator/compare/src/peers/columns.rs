@@ -7,7 +7,8 @@ use crate::Selection;
 
 const NAMES: [&str; 8] = ["engine", "backend", "variant", "system", "name", "label", "command", "config"];
 /// Each may end in a unit.
-const TIMES: [&str; 12] = [
+const TIMES: [&str; 13] = [
+    "runtime",
     "seconds",
     "latency",
     "end_to_end",
@@ -63,6 +64,17 @@ pub const WORKLOAD: [(&str, &[&str]); 15] = [
     ("hardware", &["gpu", "gpu_name", "hardware"]),
 ];
 
+/// Whether a column with a setting's name holds a result: a file's `size` in bytes, or a measured `fps`.
+pub fn is_result(column: &str, rows: &[&Row]) -> bool {
+    let numbers: Vec<_> = rows.iter().filter_map(|row| row.cells.get(column)?.as_f64()).collect();
+    let varies = numbers.iter().any(|number| *number != numbers[0]);
+    match column {
+        "size" => varies || numbers.iter().any(|size| *size > 16_384.0),
+        "fps" => varies && numbers.iter().any(|rate| rate.fract() != 0.0),
+        _ => false,
+    }
+}
+
 /// `Latency (ms)` and `latency_ms` are one column.
 pub fn key(name: &str) -> String {
     let name = name.to_lowercase();
@@ -92,9 +104,11 @@ pub fn time<'a>(keys: &'a [String], rows: &[&Row], selection: &Selection) -> Res
     if found.len() > 1 {
         found.retain(|key| !numbers(key).is_empty());
     }
+    let is_constant = |key: &str| numbers(key).windows(2).all(|pair| pair[0] == pair[1]);
     let is_another_thing = |key: &str| {
         let ((name, scale), numbers) = (split_unit(key), numbers(key));
-        let is_length = name == "duration" && numbers.windows(2).all(|pair| pair[0] == pair[1]);
+        let has_rival = keys.iter().any(|other| split_unit(other).0 != other && !is_constant(other));
+        let is_length = is_constant(key) && (name == "duration" || has_rival);
         is_length || numbers.iter().any(|number| number * scale > LONGEST_SECONDS)
     };
     found.retain(|key| selection.time_column.is_some() || !is_another_thing(key));

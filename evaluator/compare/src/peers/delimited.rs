@@ -40,8 +40,9 @@ pub fn read(text: &str, selection: &Selection) -> Result<Vec<Row>, String> {
         .filter(|record| !record.iter().map(column_key).eq(keys.iter().cloned()))
         .collect();
     let notation = Notation::of(body.iter().flatten(), delimiter);
-    let is_doubtful: Vec<_> =
-        (0..keys.len()).map(|at| is_doubtful(body.iter().filter_map(|record| record.get(at)))).collect();
+    let is_doubtful: Vec<_> = (0..keys.len())
+        .map(|at| is_doubtful(body.iter().filter_map(|record| record.get(at)), delimiter))
+        .collect();
     let row = |record: &csv::StringRecord| {
         let line = record.position().map_or(0, csv::Position::line);
         if record.iter().skip(keys.len()).any(|cell| !cell.is_empty()) {
@@ -73,13 +74,15 @@ fn is_grouped(text: &str, mark: char) -> bool {
 }
 
 /// Whether the fractions in a column may be thousands: `1.250` beside `990` is likelier 1250 than 1.25.
-fn is_doubtful<'a>(column: impl Iterator<Item = &'a str>) -> bool {
+/// Between commas, a point is always a decimal one.
+fn is_doubtful<'a>(column: impl Iterator<Item = &'a str>, delimiter: u8) -> bool {
     let (marked, whole): (Vec<_>, Vec<_>) = column.partition(|cell| cell.contains(['.', ',']));
     let largest = whole.iter().filter_map(|cell| cell.parse::<u64>().ok()).max().unwrap_or(0) as f64;
     let is_nearer = |cell: &&str| {
         cell.replace(['.', ','], "").parse().is_ok_and(|value: f64| value < largest * 1000f64.sqrt())
     };
-    marked.iter().all(|cell| is_grouped(cell, '.') || is_grouped(cell, ',')) && marked.iter().any(is_nearer)
+    marked.iter().all(|cell| is_grouped(cell, '.') && delimiter != b',' || is_grouped(cell, ','))
+        && marked.iter().any(is_nearer)
 }
 
 impl Notation {

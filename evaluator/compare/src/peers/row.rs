@@ -6,7 +6,8 @@ use serde_json::{Map, Value};
 use super::columns;
 
 /// There are endless ways to fail, so only these statuses succeed.
-const SUCCESSES: [&str; 16] = [
+const SUCCESSES: [&str; 17] = [
+    "200_ok",
     "ok",
     "success",
     "successful",
@@ -24,7 +25,9 @@ const SUCCESSES: [&str; 16] = [
     "warm",
     "valid",
 ];
-const NO_ERROR: [&str; 8] = ["", "none", "null", "nan", "na", "n_a", "false", "no"];
+/// A `result` may be anything, such as a file, so only these fail.
+const BAD_RESULTS: [&str; 8] = ["fail", "failed", "failure", "error", "oom", "timeout", "crash", "killed"];
+const NO_ERROR: [&str; 9] = ["", "0", "none", "null", "nan", "na", "n_a", "false", "no"];
 
 pub struct Row {
     /// Where it is, for errors.
@@ -51,7 +54,7 @@ impl Row {
         records.iter().enumerate().map(row).collect()
     }
 
-    fn filled<'a>(&'a self, columns: &[&str]) -> impl Iterator<Item = &'a Value> {
+    pub fn filled<'a>(&'a self, columns: &[&str]) -> impl Iterator<Item = &'a Value> {
         columns.iter().filter_map(|column| self.cells.get(*column)).filter(|value| !value.is_null())
     }
 
@@ -95,13 +98,14 @@ impl Row {
         let is_among = |value: &Value, words: &[&str]| words.contains(&&*columns::key(&text(value)));
         let status =
             self.filled(&["status", "status_code", "http_status"]).find(|value| !is_among(value, &SUCCESSES));
-        // A number under `error` is an uncertainty.
+        let result = self.filled(&["result", "outcome"]).find(|value| is_among(value, &BAD_RESULTS));
+        // A fraction under `error` is an uncertainty.
         let error = self
-            .filled(&["error", "error_message", "exception", "failed"])
-            .find(|value| !value.is_number() && !is_among(value, &NO_ERROR));
+            .filled(&["error", "error_message", "exception", "failed", "oom"])
+            .find(|value| !(is_among(value, &NO_ERROR) || value.is_number() && text(value).contains('.')));
         let code = self.filled(&["exit_code", "returncode", "return_code"]).find(|code| text(code) != "0");
-        let is_flagged = self.any_flag_is(false, &["success", "ok", "structural_av_pass"])?;
-        let sign = status.or(error).or(code).map(|value| format!(", by its {}", abridged(value)));
+        let is_flagged = self.any_flag_is(false, &["success", "succeeded", "ok", "structural_av_pass"])?;
+        let sign = status.or(result).or(error).or(code).map(|value| format!(", by its {}", abridged(value)));
         Ok(sign
             .or(is_flagged.then(String::new))
             .map(|sign| format!("{} is a failed request{sign}", self.place)))

@@ -59,9 +59,13 @@ pub fn read(rows: &[Row], selection: &Selection) -> Result<Vec<Side>, String> {
 fn fields(rows: &[&Row], time: &str, table: &Table<'_>) -> Map<String, Value> {
     let is_setting = |column: &str| column != time && Some(column) != table.name_column;
     let known = WORKLOAD.iter().filter_map(|(field, columns)| {
-        let columns: Vec<_> = columns.iter().copied().filter(|column| is_setting(column)).collect();
-        let values =
-            rows.iter().filter_map(|row| row.first(&columns)).map(|value| text(value).to_lowercase());
+        let is_asked = |column: &&str| is_setting(column) && !columns::is_result(column, rows);
+        let columns: Vec<_> = columns.iter().copied().filter(is_asked).collect();
+        let values = rows.iter().filter_map(|row| {
+            let mut values: Vec<_> = row.filled(&columns).map(|value| text(value).to_lowercase()).collect();
+            values.dedup();
+            (!values.is_empty()).then(|| values.join(" / "))
+        });
         Some(((*field).to_owned(), mix(values.collect())?))
     });
     let is_other = |(column, value): &(&String, &Value)| {
@@ -110,8 +114,9 @@ fn side(name: String, rows: &[&Row], time: &str, table: &Table<'_>) -> Result<Si
             .collect::<Option<Vec<_>>>()
             .filter(|found| !found.is_empty())
     };
-    side.video_seconds =
-        numbers(columns::FRAMES).zip(numbers(&["fps"])).map(|(frames, fps)| mean(&frames) / mean(&fps));
+    side.video_seconds = numbers(columns::FRAMES)
+        .zip(numbers(&["fps"]).filter(|_| side.fields.contains_key("fps")))
+        .map(|(frames, fps)| mean(&frames) / mean(&fps));
     side.energy_joules = numbers(&["sampled_gpu_energy_joules", "energy_joules"]).map(|joules| mean(&joules));
     // The first request of every start must fit too, so the warmup counts here.
     side.peak_bytes = rows

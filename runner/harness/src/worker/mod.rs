@@ -26,6 +26,14 @@ use crate::{
 
 const LOG: &str = "engine.log";
 
+/// What to do with a request.
+#[derive(Clone, Copy)]
+enum Task {
+    Count,
+    Generate,
+    Recount,
+}
+
 /// A started worker.
 pub struct Worker {
     process: Process,
@@ -74,7 +82,7 @@ impl Worker {
     }
 
     /// Sends one request, and returns the answer with the time until the output existed.
-    fn ask(&mut self, order: &Order<'_>, message: fn(Job<'_>) -> Message<'_>) -> Result<(Answer, f64)> {
+    fn ask(&mut self, order: &Order<'_>, task: Task) -> Result<(Answer, f64)> {
         let scratch = self.process.scratch.path().join("output");
         // The last request's output has been checked by now.
         let _ = fs::remove_dir_all(&scratch);
@@ -87,7 +95,11 @@ impl Worker {
         let job = Job { request: order.request, purpose: order.purpose, sigmas, target_rows, folder };
         self.process.require_silence()?;
         let clock = Instant::now();
-        self.process.send(&message(job))?;
+        self.process.send(&match task {
+            Task::Count => Message::Count(job),
+            Task::Generate => Message::Generate(job),
+            Task::Recount => Message::Recount(job),
+        })?;
         let (mut reply, stopped) = self.process.receive(clock)?;
         if matches!(reply, Reply::Finished {}) {
             reply = self.process.receive(clock)?.0;
@@ -99,10 +111,10 @@ impl Worker {
     }
 
     /// Sends `request` untimed, `times` times if counts are carried over. Returns how many that was.
-    fn count(&mut self, request: &Request, times: u32, message: fn(Job<'_>) -> Message<'_>) -> Result<u32> {
+    fn count(&mut self, request: &Request, times: u32, task: Task) -> Result<u32> {
         let times = if self.identity.declaration.counts == Counts::CarriedOver { times } else { 0 };
         let order = Order { request, purpose: Purpose::default(), folder: Path::new(".") };
-        (0..times).try_for_each(|_| self.ask(&order, message).map(drop)).map(|()| times)
+        (0..times).try_for_each(|_| self.ask(&order, task).map(drop)).map(|()| times)
     }
 
     fn record(&mut self, index: usize, report: RankReport, h3: Option<&H3Request>) -> Result<RankRecord> {
@@ -248,16 +260,16 @@ impl Engine for Worker {
         if self.encodes_prompt {
             request.seeded_inputs = None;
         }
-        self.count(request, 1 + u32::from(self.one_time_work), |job| Message::Count(job))
+        self.count(request, 1 + u32::from(self.one_time_work), Task::Count)
     }
 
     fn confirm(&mut self, request: &Request) -> Result<u32> {
         self.process.require_silence()?;
-        self.count(request, 1, |job| Message::Recount(job))
+        self.count(request, 1, Task::Recount)
     }
 
     fn serve(&mut self, order: &Order<'_>) -> Result<Served> {
-        let (answer, seconds) = self.ask(order, |job| Message::Generate(job))?;
+        let (answer, seconds) = self.ask(order, Task::Generate)?;
         let is_black_box = self.identity.declaration.counts == Counts::None;
         let due = if is_black_box { 0 } else { self.identity.devices.len() };
         if answer.ranks.len() != due {
