@@ -442,8 +442,12 @@ fn a_copy_in_another_container_is_the_same_clip() {
     sandbox.ffmpeg("-i a.mp4 b.y4m");
     sandbox.json(0, "quality a.mp4 b.y4m --preset exact");
     sandbox.json(1, "quality a.mp4 b.y4m --matrix bt601");
-    sandbox.ffmpeg("-ss 1.01 -i a.mp4 -c copy edited.mp4");
-    sandbox.json(0, "inspect edited.mp4 --no-audio --fps 24");
+    for line in
+        ["-ss 1.01 -i a.mp4 -c copy edited.mp4", "-i a.mp4 -frames:v 48 a.gif", "-i a.mp4 -frames:v 5 a.flv"]
+    {
+        sandbox.ffmpeg(line);
+        sandbox.json(0, &format!("inspect {} --no-audio --fps 24", line.rsplit(' ').next().unwrap()));
+    }
 }
 
 #[test]

@@ -166,3 +166,22 @@ fn only_silence_is_taken_for_padding_and_a_stated_length_is_held_to() {
         sandbox.run(&format!("inspect cut-{whole}")).expect(3, "cut off");
     }
 }
+
+#[test]
+fn a_remuxed_track_is_the_same_sound_and_a_moved_one_is_not() {
+    let sandbox = Sandbox::new();
+    let clip = "-f lavfi -i testsrc2=size=64x48:rate=16:duration=4";
+    for filter in ["anull", "adelay=2500", "pan=stereo|c1=c0"] {
+        sandbox.ffmpeg(&format!(
+            "-y {clip} -f lavfi -i sine=sample_rate=48000 -af {filter} -t 4 -pix_fmt yuv420p a.mp4"
+        ));
+        for copy in ["b.mkv", "b.ts", "-movflags frag_keyframe+empty_moov b.mp4"] {
+            sandbox.ffmpeg(&format!("-y -i a.mp4 -c copy {copy}"));
+            sandbox.json(0, &format!("quality a.mp4 {}", copy.rsplit(' ').next().unwrap()));
+        }
+    }
+    sandbox.ffmpeg("-i a.mp4 -itsoffset 0.04 -i a.mp4 -map 0:v -map 1:a -c copy late.mp4");
+    sandbox.run("quality a.mp4 late.mp4").expect(1, "sound after the first frame");
+    sandbox.ffmpeg("-i a.mp4 -c:v copy -af asetpts=PTS+gte(T\\\\,1)/TB -c:a pcm_s16le gap.mkv");
+    sandbox.run("quality gap.mkv gap.mkv").expect(3, "has a gap");
+}

@@ -70,7 +70,12 @@ def _watch(module: nn.Module, note: Callable[[Any, Any], None], undo: ExitStack)
             note(args, kwargs)
         return inner(*args, **kwargs)
 
-    undo.callback(setattr, module, "_compiled_call_impl", before)
+    def restore() -> None:
+        # The engine may have compiled the module meanwhile.
+        if module._compiled_call_impl is watched:
+            module._compiled_call_impl = before
+
+    undo.callback(restore)
     module._compiled_call_impl = watched
 
 
@@ -83,6 +88,8 @@ class Call:
     work: dict[str | None, Layers] = field(default_factory=dict)
     #: The modules of each block that did that work, in order.
     modules: dict[str, list[str]] = field(default_factory=dict)
+    #: Every module that was called, whether or not it worked.
+    entered: set[str] = field(default_factory=set)
 
 
 class CallCounter(Counter):
@@ -109,17 +116,24 @@ class CallCounter(Counter):
     def finish(self) -> None:
         """Checks that the request's work was the denoiser's."""
         if not self.calls:
-            raise RuntimeError("`generate` must call the served model as `model(x)`, not `model.forward(x)`")
+            raise RuntimeError(
+                "no call of the model was seen; call it as `model(x)`, and compile it before serving"
+            )
         # A sampler's own arithmetic is small. More is a second model.
         outside = _flops(self._outside)
         if 100 * outside > sum(_flops(layers) for call in self.calls for layers in call.work.values()):
             super()._miss(f"{outside:,} FLOPs in the denoise loop, outside the served model")
 
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        super()._enter(module, args)
+        if self.calls:
+            self.calls[-1].entered.update(self._stack[-1:])
+
     def block_name(self, path: str) -> str:
         return self._map.translate(layer_name(path)) or "model"
 
     def _miss(self, name: str) -> None:
-        if self._stack or "CUDAGraph" in name or name == OTHER_THREAD:
+        if self._stack or "CUDAGraph" in name or (name == OTHER_THREAD and self._is_denoising()):
             super()._miss(name)
 
     def _valid_lengths(self, layer: str, sequences: int) -> Sequence[int | tuple[int, int]] | None:
@@ -207,7 +221,7 @@ class Witness:
             for block in (None, *self._last_layers):
                 if block is None or not self._has_cache:
                     carried = before.work.get(block, {})
-                elif self._ran_in(after, block):
+                elif self._last_layers[block] in after.entered:
                     carried = self._carried(before, block)
                 else:
                     continue

@@ -22,8 +22,10 @@ from .shapes import Attention, Convolution, Product, Shape
 Valid = int | Sequence[int | tuple[int, int]]
 
 #: PyTorch shows a counter only its own thread's operators.
-OTHER_THREAD = "work on another thread"
+OTHER_THREAD = "another thread"
 
+#: A counter patches the whole process, so counters may nest but not overlap.
+_TURN = threading.RLock()
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _WRAPPERS = re.compile(
     r"^base_model\.model\.|(^|\.)(_orig_mod|base_layer|_checkpoint_wrapped_module)(?=\.|$)"
@@ -34,6 +36,11 @@ _ADAPTER = re.compile(r"\.lora(_[AB])(\.[^.]+)?$")
 def layer_name(path: str) -> str:
     """A module's name without wrappers. Both halves of a PEFT adapter become `NAME.lora`."""
     return _ADAPTER.sub(".lora", _WRAPPERS.sub("", path)).lstrip(".")
+
+
+def _matches(layer: str, pattern: str) -> bool:
+    """A pattern for a module holds for all inside it."""
+    return fnmatchcase(layer, pattern) or fnmatchcase(layer, pattern + ".*")
 
 
 def _is_sharded(parameter: Any) -> bool:
@@ -123,7 +130,8 @@ class Counter:
         self._stack: list[str] = []
         #: Beside each entry of the stack, the sequences in that module's input.
         self._batches: list[int] = []
-        self._thread = threading.get_ident()
+        #: The thread that is counted, while the block lasts.
+        self._thread: int | None = None
         self._depth = 0
         self._backend: str | None = None
         self._undo = ExitStack()
@@ -168,8 +176,12 @@ class Counter:
         return not self.uncounted
 
     def __enter__(self) -> "Counter":
-        self._thread = threading.get_ident()
         with ExitStack() as undo:
+            if not _TURN.acquire(blocking=False):
+                raise RuntimeError("another thread is counting")
+            undo.callback(_TURN.release)
+            undo.callback(setattr, self, "_thread", None)
+            self._thread = threading.get_ident()
             # Compiled code would hide its operations, and compiling under these hooks would spoil it.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(warnings.catch_warnings())
@@ -211,6 +223,9 @@ class Counter:
     def _wrap(self, entry: entry_points.EntryPoint) -> Callable[..., Any]:
         @functools.wraps(entry.function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # A closure may keep this beyond the block.
+            if self._thread is None:
+                return entry.function(*args, **kwargs)
             if threading.get_ident() != self._thread:
                 self._miss(OTHER_THREAD)
                 return entry.function(*args, **kwargs)
@@ -250,7 +265,7 @@ class Counter:
             self.uncounted.append(name)
 
     def _valid_lengths(self, layer: str, sequences: int) -> Sequence[int | tuple[int, int]] | None:
-        found = next((valid for pattern, valid in self._valid.items() if fnmatchcase(layer, pattern)), None)
+        found = next((valid for pattern, valid in self._valid.items() if _matches(layer, pattern)), None)
         return [found] * sequences if isinstance(found, int) else found
 
     def _book(self, shapes: Sequence[Shape]) -> None:
@@ -265,7 +280,7 @@ class Counter:
             # The two halves of an adapter share a name, but only A may be replicated.
             half = layer + adapter_half
             declared = self._map.is_replicated(layer) or any(
-                fnmatchcase(name, pattern) for name in {layer, half} for pattern in self._replicated
+                _matches(name, pattern) for name in {layer, half} for pattern in self._replicated
             )
             sequences = len(shape.lengths) if isinstance(shape, Attention) else (self._batches or [1])[-1]
             replicated, valid = is_whole or declared, self._valid_lengths(layer, sequences)

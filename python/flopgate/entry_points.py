@@ -160,25 +160,31 @@ def _holders(layers: Sequence[nn.Module]) -> Iterator[Any]:
         yield getattr(sys.modules.get(function.__module__), function.__qualname__.partition(".")[0], None)
 
 
-def replace(
-    wrap: Callable[[EntryPoint], Callable[..., Any]], layers: Sequence[nn.Module], undo: ExitStack
-) -> None:
-    """Puts a wrapper wherever an entry point is named, which `from x import y` may do anywhere."""
-    wrappers = {}
-    for entry in loaded():
-        if entry.owner is None:
-            wrappers[id(entry.function)] = wrap(entry)
-        else:
-            undo.callback(setattr, entry.owner, entry.function.__name__, entry.function)
-            setattr(entry.owner, entry.function.__name__, wrap(entry))
+def _swap(replacements: dict[int, Callable[..., Any]], layers: Sequence[nn.Module]) -> None:
+    """Replaces functions, given by their `id`, wherever they are held."""
     for holder in _holders(layers):
         names = getattr(holder, "__dict__", {})
         if isinstance(holder, type):
             for name, value in list(names.items()):
-                if wrapper := wrappers.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
-                    undo.callback(setattr, holder, name, value)
-                    setattr(holder, name, wrapper if inspect.isfunction(value) else staticmethod(wrapper))
-        elif not wrappers.keys().isdisjoint(map(id, names.values())):
-            for name, value in [(name, value) for name, value in names.items() if id(value) in wrappers]:
-                undo.callback(names.__setitem__, name, value)
-                names[name] = wrappers[id(value)]
+                if new := replacements.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
+                    setattr(holder, name, new if inspect.isfunction(value) else staticmethod(new))
+        elif not replacements.keys().isdisjoint(map(id, names.values())):
+            names.update(
+                {name: replacements[id(old)] for name, old in names.items() if id(old) in replacements}
+            )
+
+
+def replace(
+    wrap: Callable[[EntryPoint], Callable[..., Any]], layers: Sequence[nn.Module], undo: ExitStack
+) -> None:
+    """Puts a wrapper wherever an entry point is named, which `from x import y` may do anywhere."""
+    pairs = []
+    for entry in loaded():
+        if entry.owner is None:
+            pairs.append((entry.function, wrap(entry)))
+        else:
+            undo.callback(setattr, entry.owner, entry.function.__name__, entry.function)
+            setattr(entry.owner, entry.function.__name__, wrap(entry))
+    # A search, and not a list of places, because a lazy import or attribute takes a wrapper meanwhile.
+    undo.callback(lambda: _swap({id(wrapper): function for function, wrapper in pairs}, layers))
+    _swap({id(function): wrapper for function, wrapper in pairs}, layers)

@@ -241,7 +241,7 @@ def test_fake_tensors_count_and_other_threads_are_named():
     model = nn.Linear(8, 16)
     with flopgate.count(model) as work, ThreadPoolExecutor(1) as pool:
         pool.submit(model, torch.ones(4, 8)).result()
-    assert work.uncounted == ["work on another thread"]
+    assert work.uncounted == ["another thread"]
 
 
 def test_a_registered_function_is_found_in_an_attribute():
@@ -276,3 +276,17 @@ def test_the_fused_encoder_layer_keeps_its_mask_and_its_kernel():
 def test_a_sparse_product_is_not_credited_as_a_dense_one():
     work = counted(torch.mm, torch.eye(4).to_sparse(), torch.ones(4, 4))
     assert (work.useful_flops, work.complete) == (0, False)
+
+
+def test_no_wrapper_outlives_the_block():
+    model, x = nn.Identity(), torch.ones(1, 2, 4, 8)
+    with flopgate.count(model) as work:
+        model.lazy = kept = F.scaled_dot_product_attention
+    kept(x, x, x)
+    assert model.lazy is F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    assert (work.useful_flops, work.backends) == (0, [])
+
+
+def test_a_pattern_for_a_container_holds_for_its_layers():
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 16)))
+    assert counted(model, torch.ones(4, 8), options={"valid": {"0": 3}}).useful_flops == 768

@@ -80,6 +80,8 @@ def test_work_that_stops_after_the_count_is_not_credited(flopgate, tmp_path):
         2, "run --option fault=memo --output m", TOY
     )
     flopgate(3, "evaluate m --policy valid")
+    # A layer that is called and does nothing is no cache hit.
+    assert "now does 1,024" in flopgate(2, "run --option fault=idle --option declare=true --output c", TOY)
     assert "one_time_work=True" in flopgate(2, "run --option fault=lazy --output n", TOY)
     flopgate(0, "run --option fault=lazy --option declare=true --output o", TOY)
     assert first_rank(tmp_path / "o")["useful_denoise_flops"] == 4 * 4 * 1024

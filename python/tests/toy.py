@@ -38,6 +38,9 @@ if fault == "compiled":
 
 def generate(request):
     served.append(len(graphs))
+    if fault == "idle" and len(served) > 1:
+        for block in model.blocks:
+            block[1].forward = lambda x: x
     is_timed = len(served) > 1
     x = torch.ones((5 if fault == "shape" and is_timed else 8) // connection.ranks, 8)
     sigmas = torch.linspace(1, 0, request.steps + 1)

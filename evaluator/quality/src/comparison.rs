@@ -10,9 +10,9 @@ use serde::Serialize;
 use crate::frame::{Colour, Format};
 use crate::health::{warn_of_frames, warn_of_sound};
 use crate::media::{Array, Hints, Media, Sound, Video};
-use crate::metrics::sound::{Excerpt, Levels, MAX_DELAY};
+use crate::metrics::sound::{Excerpt, Levels};
 use crate::metrics::video::Method;
-use crate::metrics::{Metrics, greatest, latent, least, sound, video};
+use crate::metrics::{Metrics, alignment, greatest, latent, least, sound, video};
 use crate::thresholds::Kind;
 use crate::{FrameScore, Progress, SsimVariant, Thresholds};
 
@@ -290,23 +290,22 @@ impl Judge<'_> {
         if !(self.same("sample rate", [a.rate, b.rate]) & self.same("channels", [a.channels, b.channels])) {
             return Ok(());
         }
-        // Some containers show a codec's delay as an early start.
-        let slack = if a.padded || b.padded { MAX_DELAY as f64 / f64::from(a.rate) } else { 0.0 };
-        if (a.delay - b.delay).abs() > slack + 2e-3 {
-            self.same("sound after the first frame", [a, b].map(|sound| format!("{:.3} s", sound.delay)));
+        let [ours, theirs] = [a, b].map(|sound| sound.delay.unwrap_or_default());
+        if ours[0].max(theirs[0]) > ours[1].min(theirs[1]) + 2e-3 {
+            self.same(
+                "sound after the first frame",
+                [ours, theirs].map(|[delay, _]| format!("{delay:.3} s")),
+            );
         }
         let (surplus, longer) = (a.length.abs_diff(b.length), usize::from(b.length > a.length));
-        let lag = sound::lag([a, b])?;
         // Padding in front is the codec's delay; any other lag is the output's own.
+        let (mut lag, sign) = (alignment::lag([a, b])?, if longer == 1 { 1 } else { -1 });
         let mut starts = [0; 2];
-        let delay = if longer == 1 { lag } else { -lag };
-        starts[longer] =
-            usize::try_from(delay).ok().filter(|&delay| delay <= surplus.min(MAX_DELAY)).unwrap_or(0);
-        let kept = starts[longer]..starts[longer] + a.length.min(b.length);
-        if !sound::is_padding([a, b][longer], kept, powers[longer])?
-            && !self.same("samples", [a.length, b.length])
-        {
-            return Ok(());
+        match alignment::front_padding([a, b][longer], surplus, sign * lag, powers[longer])? {
+            Some(0) => {}
+            Some(front) => (starts[longer], lag) = (front, sign * front as i64),
+            None if self.same("samples", [a.length, b.length]) => {}
+            None => return Ok(()),
         }
         let excerpts = [(a, starts[0]), (b, starts[1])].map(|(sound, start)| Excerpt {
             sound,

@@ -14,7 +14,7 @@ use super::probe::{Pixels, Probe, QUESTIONS, Stream};
 use super::read_ahead::ReadAhead;
 use super::{Hints, Media, Pending, Sound, TRANSPARENT, Video, wav};
 use crate::frame::{Format, Frame};
-use crate::metrics::sound::MAX_PADDING;
+use crate::metrics::alignment::MAX_PADDING;
 
 /// Playlists and concatenations could make ffmpeg open other files or hosts.
 const CONTAINERS: &str = "mov,matroska,avi,mpegts,ogg,flv,nut,ivf,gif,h264,hevc,aac,mp3,flac";
@@ -113,13 +113,13 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
     };
     let sound = sound.map(|stream| {
         let (padded, due, path) = (stream.is_lossy(), probe.seconds_due(stream), path.to_owned());
-        let delay = pictures.map_or(0.0, |pictures| stream.start() - pictures.start());
+        let delay = pictures.map(|pictures| probe.delay(pictures, stream));
         let open = move || {
             let sound = Sound { padded, delay, ..wav::open(&scratch.path().join(SOUND))? };
             match sound.length as f64 / f64::from(sound.rate) {
                 held if held + MAX_PADDING as f64 / f64::from(sound.rate) < due => Err(Error::malformed(
                     &path,
-                    format!("is cut off: it declares {due} s and holds {held:.3}"),
+                    format!("is cut off or has a gap: its sound spans {due:.3} s and holds {held:.3}"),
                 )),
                 _ => Ok(sound),
             }

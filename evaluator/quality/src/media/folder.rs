@@ -7,8 +7,10 @@ use flopgate_schemas::{Error, Result};
 
 use super::{AxisOrder, Hints, Media, Video, extension, images, wav};
 
-const CLIPS: [&str; 7] = ["mp4", "mkv", "mov", "webm", "avi", "y4m", "gif"];
-const OTHER_MEDIA: [&str; 7] = ["npy", "npz", "pt", "safetensors", "wav", "flac", "mp3"];
+const CLIPS: [&str; 12] =
+    ["mp4", "m4v", "mkv", "mov", "webm", "avi", "ts", "flv", "nut", "y4m", "gif", "h264"];
+const OTHER_MEDIA: [&str; 12] =
+    ["npy", "npz", "pt", "safetensors", "wav", "flac", "mp3", "m4a", "mka", "aac", "ogg", "opus"];
 
 /// Whether it has frames, and not only latents or sound.
 pub fn holds_frames(folder: &Path) -> bool {
@@ -37,6 +39,7 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
         media.video = images::in_folder(path)?.map(images::open).transpose()?;
     }
     if let Some(sound) = directory.file(AUDIO)? {
+        media.unread.extend(media.sound.is_some().then(|| format!("the sound of {VIDEO}")));
         media.sound = Media::from(wav::open(&sound)?).sound;
     }
     if let Some(latents) = directory.file(LATENTS)? {
@@ -65,6 +68,9 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
             );
             return Err(Error::at(&other, format!("{cause}; give it directly")));
         }
+        if images::is_picture(&name) && path.join(read).exists() {
+            media.unread.push("the pictures".into());
+        }
         media.unread.extend((has_frames || OTHER_MEDIA.contains(&&*kind)).then_some(name));
     }
     if is_empty {
@@ -74,5 +80,6 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
         ));
     }
     media.unread.sort();
+    media.unread.dedup();
     Ok(media)
 }

@@ -10,6 +10,10 @@ use image::{DynamicImage, ImageFormat, ImageReader};
 use super::{TRANSPARENT, Video, extension};
 use crate::frame::{Colour, Depth, Format, Frame, Samples};
 
+pub fn is_picture(name: &str) -> bool {
+    matches!(extension(Path::new(name)).as_str(), "png" | "jpg" | "jpeg") && !name.starts_with('.')
+}
+
 /// The pictures of a folder in order, or `None` if it has none. Gaps and repeats are errors.
 pub fn in_folder(folder: &Path) -> Result<Option<Vec<PathBuf>>> {
     let directory = Directory::open(folder)?;
@@ -17,9 +21,9 @@ pub fn in_folder(folder: &Path) -> Result<Option<Vec<PathBuf>>> {
     for entry in folder.read_dir().map_err(|error| Error::at(folder, error))? {
         let name =
             entry.map_err(|error| Error::at(folder, error))?.file_name().to_string_lossy().into_owned();
-        let is_picture =
-            matches!(extension(Path::new(&name)).as_str(), "png" | "jpg" | "jpeg") && !name.starts_with('.');
-        if is_picture && let Some(path) = directory.file(&name)? {
+        if is_picture(&name)
+            && let Some(path) = directory.file(&name)?
+        {
             numbered.push((numbers(&name), path));
         }
     }

@@ -89,8 +89,8 @@ pub struct Sound {
     pub length: usize,
     /// Whether a codec may have added samples at either end.
     pub padded: bool,
-    /// Seconds by which its container starts it after the frames.
-    pub delay: f64,
+    /// The least and the most seconds by which its container may start it after the frames.
+    pub delay: Option<[f64; 2]>,
     pub read: Box<dyn Fn(Range<usize>) -> Result<Channels> + Send + Sync>,
 }
 

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use super::y4m::ratio;
 use crate::frame::{Colour, Depth, Format, Matrix};
+use crate::metrics::alignment::MAX_DELAY;
 
 /// The arguments that print a [`Probe`].
 pub const QUESTIONS: [&str; 6] = [
@@ -14,8 +15,8 @@ pub const QUESTIONS: [&str; 6] = [
     "-show_entries",
     "format=format_name:packet=stream_index,pts,dts,flags",
 ];
-/// Matroska rounds timestamps to milliseconds, and a copy keeps them so.
-const ROUNDING: f64 = 1.1e-3;
+/// The most frames that an encoder usually reorders.
+const REORDERED: usize = 4;
 const LOSSLESS: [&str; 8] = ["flac", "alac", "wavpack", "tta", "truehd", "mlp", "ape", "tak"];
 
 #[derive(Deserialize)]
@@ -59,6 +60,7 @@ pub struct Stream {
     color_space: String,
     avg_frame_rate: String,
     r_frame_rate: String,
+    sample_rate: String,
     time_base: String,
     nb_frames: String,
     start_time: String,
@@ -100,28 +102,74 @@ impl Probe {
         self.packets.iter().filter(|packet| packet.stream_index == stream.index)
     }
 
-    /// The average rate, from the timestamps: Matroska only states a nominal one. With it, how far rounding may have moved it.
+    /// When each packet is shown, in order and in seconds. An edit list discards some.
+    fn times(&self, stream: &Stream) -> Option<Vec<f64>> {
+        let shown = self.packets(stream).filter(|packet| !packet.flags.contains('D'));
+        let ticks = |time: fn(&Packet) -> Option<i64>| shown.clone().map(time).collect::<Option<Vec<_>>>();
+        let (mut ticks, tick) =
+            (ticks(|packet| packet.pts).or_else(|| ticks(|packet| packet.dts))?, ratio(&stream.time_base)?);
+        ticks.sort_unstable();
+        Some(ticks.into_iter().map(|ticks| ticks as f64 * tick).collect())
+    }
+
+    /// The average rate, and how far rounding may have moved it. Matroska only states a nominal one,
+    /// so it comes from the timestamps.
     pub fn fps(&self, stream: &Stream) -> Option<(f64, f64)> {
-        let measured = || {
-            // An edit list discards frames.
-            let shown = self.packets(stream).filter(|packet| !packet.flags.contains('D'));
-            let times =
-                |time: fn(&Packet) -> Option<i64>| shown.clone().map(time).collect::<Option<Vec<_>>>();
-            let times = times(|packet| packet.pts).or_else(|| times(|packet| packet.dts))?;
-            let (tick, steps) = (ratio(&stream.time_base)?, times.len() as f64 - 1.0);
-            let span = times.iter().max()?.abs_diff(*times.iter().min()?) as f64 * tick;
-            // Where the frames lie on the nominal grid, it undoes the rounding.
-            let on_grid = |rate: f64| {
-                let slots = (span * rate).round();
-                ((span - slots / rate).abs() <= ROUNDING).then_some((rate * (steps / slots), 0.0))
-            };
-            let nominal =
-                [&stream.r_frame_rate, &stream.avg_frame_rate].into_iter().filter_map(|rate| ratio(rate));
-            let found =
-                nominal.filter_map(on_grid).next().unwrap_or((steps / span, steps / span * ROUNDING / span));
-            Some(found).filter(|(rate, _)| rate.is_normal())
+        let mut nominal: Vec<_> = [&stream.r_frame_rate, &stream.avg_frame_rate]
+            .into_iter()
+            .filter_map(|rate| ratio(rate))
+            .collect();
+        let Some(times) = self.times(stream).filter(|times| times.first() < times.last()) else {
+            return nominal.pop().map(|rate| (rate, 0.0));
         };
-        measured().or(ratio(&stream.avg_frame_rate).or(ratio(&stream.r_frame_rate)).map(|rate| (rate, 0.0)))
+        nominal.sort_by_key(|rate| rate.fract() != 0.0);
+        // GIF rounds to hundredths. Matroska rounds to milliseconds, and a copy keeps them so.
+        let rounding = 1.1 * ratio(&stream.time_base)?.clamp(1e-3, 1e-2);
+        let (steps, span) = (times.len() - 1, |times: &[f64]| times[times.len() - 1] - times[0]);
+        // Where the frames lie on a nominal grid, it undoes the rounding.
+        let on_grid = |rate: f64| {
+            let slots = |times| {
+                Some((span(times) * rate).round())
+                    .filter(|slots| (span(times) - slots / rate).abs() <= rounding)
+            };
+            let all = slots(&times).filter(|&all| all > 0.0)?;
+            // A muxer's start, or a cut between reordered frames, leaves a short gap at an end.
+            let inner = times.get(1..steps.saturating_sub(REORDERED)).filter(|inner| inner.len() > REORDERED);
+            let is_even = inner.is_some_and(|inner| slots(inner) == Some(inner.len() as f64 - 1.0));
+            Some(if is_even && all <= (steps + REORDERED) as f64 {
+                rate
+            } else {
+                rate * (steps as f64 / all)
+            })
+        };
+        let average = steps as f64 / span(&times);
+        Some(
+            nominal
+                .into_iter()
+                .find_map(on_grid)
+                .map_or((average, average * rounding / span(&times)), |rate| (rate, 0.0)),
+        )
+    }
+
+    /// The least and the most seconds by which the sound may start after the frames.
+    ///
+    /// Without an edit list, the start of the frames holds their reordering, and that of the sound its codec's delay.
+    pub fn delay(&self, pictures: &Stream, sound: &Stream) -> [f64; 2] {
+        let first = |stream| self.packets(stream).next().and_then(|packet| packet.pts.zip(packet.dts));
+        let is_mov = self.format.format_name.starts_with("mov");
+        let reordering =
+            first(pictures).filter(|&(_, decoded)| is_mov && decoded >= 0).zip(ratio(&pictures.time_base));
+        let reordering =
+            reordering.map_or(0.0, |((shown, decoded), tick)| (shown as f64 - decoded as f64) * tick);
+        let is_primed = sound.is_lossy() && !(is_mov && first(sound).is_some_and(|(shown, _)| shown < 0));
+        let priming = sound
+            .sample_rate
+            .parse()
+            .ok()
+            .filter(|_| is_primed)
+            .map_or(0.0, |rate: f64| MAX_DELAY as f64 / rate);
+        let stated = sound.start() - pictures.start();
+        [stated, stated + reordering + priming]
     }
 
     /// The fewest frames that must decode for the file to be whole.
@@ -139,11 +187,18 @@ impl Probe {
         declared.min((seconds * stated.min(self.fps(stream).unwrap_or_default().0) - 1.5) as u64)
     }
 
-    /// The length of a sound file, where its header states it. Otherwise ffprobe guesses from the bit rate.
+    /// The length of a sound by its timestamps, or by a header that states it. Other lengths are ffprobe's guesses.
     pub fn seconds_due(&self, stream: &Stream) -> f64 {
         let name = self.format.format_name.as_str();
         let is_stated = name == "flac" || name == "mp3" && stream.start() > 0.0;
-        stream.duration.parse().ok().filter(|_| is_stated).unwrap_or(0.0)
+        let last = self.times(stream).and_then(|mut times| times.pop());
+        stream
+            .duration
+            .parse()
+            .ok()
+            .filter(|_| is_stated)
+            .or(last.map(|last| last - stream.start()))
+            .unwrap_or(0.0)
     }
 }
 
@@ -152,7 +207,7 @@ impl Stream {
         self.nb_frames.parse().ok()
     }
 
-    pub fn start(&self) -> f64 {
+    fn start(&self) -> f64 {
         self.start_time.parse().unwrap_or(0.0)
     }
 

@@ -292,7 +292,7 @@ fn sound(array: Array, hints: &Hints) -> Result<Sound> {
         channels,
         length,
         padded: false,
-        delay: 0.0,
+        delay: None,
         read: Box::new(read),
     })
 }

@@ -1,5 +1,6 @@
 //! The numbers behind the gates.
 
+pub mod alignment;
 mod block_ssim;
 pub mod glance;
 pub mod latent;

@@ -14,11 +14,6 @@ use super::{Metrics, Moments, greatest, least, mean};
 use crate::media::Sound;
 
 const SIZES: [usize; 3] = [512, 1024, 2048];
-/// The most that a codec's delay and its last block add together.
-pub const MAX_PADDING: usize = 4096;
-/// The longest delay of a usual codec: two blocks of MP3.
-pub const MAX_DELAY: usize = 2304;
-const LAG_WINDOW: usize = 1 << 16;
 
 /// What one sound is like by itself.
 #[derive(Debug, Clone, Copy, Default, Serialize, JsonSchema)]
@@ -70,18 +65,6 @@ impl Levels {
             seconds(sound.length, sound.rate).into_par_iter().map(piece).collect::<Result<_>>()?;
         Ok(Self::of_samples(&pieces, sound.length, sound.channels, sound.rate))
     }
-}
-
-/// Whether all outside `kept` can be a codec's padding: short, and quiet beside the sound's mean `power`.
-pub fn is_padding(sound: &Sound, kept: Range<usize>, power: f64) -> Result<bool> {
-    let surplus = sound.length - kept.len();
-    if !sound.padded || surplus > MAX_PADDING {
-        return Ok(false);
-    }
-    let ends = [(sound.read)(0..kept.start)?, (sound.read)(kept.end..sound.length)?];
-    let energy: f64 = ends.iter().flatten().flatten().map(|sample| sample * sample).sum();
-    // An abrupt end rings on for a few samples.
-    Ok(energy / sound.channels as f64 <= power * (64.0 + 0.1 * surplus as f64))
 }
 
 /// One channel in one second: the waveform, and the magnitudes at each size.
@@ -210,32 +193,4 @@ pub fn compare(pair: [Excerpt<'_>; 2], metrics: &mut Metrics) -> Result<Outcome>
         (0..parts.len()).min_by(|&a, &b| parts[a].0.total_cmp(&parts[b].0)).unwrap_or(0)
     });
     Ok(Outcome { identical: wave.error == 0.0, worst })
-}
-
-/// By how many samples the candidate is late, from the cross-correlation of their openings.
-pub fn lag(pair: [&Sound; 2]) -> Result<i64> {
-    let size = 2 * LAG_WINDOW.min(pair[0].length.max(pair[1].length).next_power_of_two());
-    let mut planner = RealFftPlanner::new();
-    let (forward, inverse) = (planner.plan_fft_forward(size), planner.plan_fft_inverse(size));
-    let [reference, candidate] = pair.map(|sound| -> Result<_> {
-        let mut opening = (sound.read)(0..sound.length.min(size / 2))?.swap_remove(0);
-        opening.resize(size, 0.0);
-        let mut spectrum = forward.make_output_vec();
-        forward.process(&mut opening, &mut spectrum).expect("the plan made the buffers");
-        Ok(spectrum)
-    });
-    // Whitening leaves one sharp peak even for a steady tone.
-    let whitened = |(a, b): (&realfft::num_complex::Complex64, &realfft::num_complex::Complex64)| {
-        let product = a.conj() * b;
-        product / product.norm_sqr().sqrt().sqrt().max(f64::MIN_POSITIVE)
-    };
-    let mut product: Vec<_> = reference?.iter().zip(&candidate?).map(whitened).collect();
-    let mut correlation = inverse.make_output_vec();
-    if inverse.process(&mut product, &mut correlation).is_err() {
-        return Ok(0);
-    }
-    let strength = |lag: i64| correlation[lag.rem_euclid(size as i64) as usize].abs();
-    let reach = size as i64 / 4;
-    Ok((-reach..=reach)
-        .fold(0, |best, lag| if strength(lag) > strength(best) * (1.0 + 1e-9) { lag } else { best }))
 }
