@@ -4,6 +4,7 @@ from os import PathLike
 VERSION: str
 
 def main(arguments: list[str]) -> int: ...
+def holding(holders: list[object], ids: list[int]) -> list[object]: ...
 def save_output(
     folder: str | PathLike[str],
     rgb: bytes,

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import operators
+from . import _native, operators
 from .operators import Arguments, between, kept_pairs
 from .shapes import Attention, Shape
 
 _BIAS = "torch.nn.attention.bias"
+#: What every layer is full of, and which holds no attributes.
+_PLAIN = {dict, OrderedDict, set, bool, int, type(None)}
 _FLASH_MODULES = ["flash_attn", "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute"]
 _FLASH_FUNCTIONS = [
     f"flash_attn_{packing}{fusion}func"
@@ -147,31 +150,26 @@ def loaded() -> Iterator[EntryPoint]:
             )
 
 
-def _holders(layers: Sequence[nn.Module]) -> Iterator[Any]:
-    """What may hold a function: Python modules, layers, objects such as their processors, and classes."""
-    for name, module in list(sys.modules.items()):
-        # PyTorch's internals compare functions by identity, so only its public names are replaced.
-        if not name.startswith("torch.") or name in ("torch.nn.functional", _BIAS):
-            yield module
-    held = [value for layer in layers for value in vars(layer).values() if hasattr(value, "__dict__")]
-    yield from (*layers, *held)
-    yield from {base for holder in (*layers, *held) for base in type(holder).__mro__}
-    for function in filter(inspect.isfunction, operators.registered):
-        yield getattr(sys.modules.get(function.__module__), function.__qualname__.partition(".")[0], None)
-
-
 def _swap(replacements: dict[int, Callable[..., Any]], layers: Sequence[nn.Module]) -> None:
-    """Replaces functions, given by their `id`, wherever they are held."""
-    for holder in _holders(layers):
-        names = getattr(holder, "__dict__", {})
-        if isinstance(holder, type):
-            for name, value in list(names.items()):
-                if new := replacements.get(id(value.__func__ if isinstance(value, staticmethod) else value)):
-                    setattr(holder, name, new if inspect.isfunction(value) else staticmethod(new))
-        elif not replacements.keys().isdisjoint(map(id, names.values())):
-            names.update(
-                {name: replacements[id(old)] for name, old in names.items() if id(old) in replacements}
-            )
+    """Replaces functions, given by their `id`, in modules, layers, their processors and their classes."""
+    # PyTorch's internals compare functions by identity, so only its public names are replaced.
+    public = [module for name, module in list(sys.modules.items()) if not name.startswith("torch.")]
+    public += [nn.functional, sys.modules.get(_BIAS, nn.functional)]
+    held = [value for layer in layers for value in vars(layer).values() if type(value) not in _PLAIN]
+    objects = [*layers, *held]
+    for holder in _native.holding([*public, *objects], list(replacements)):
+        names = vars(holder)
+        names.update({name: replacements[id(old)] for name, old in names.items() if id(old) in replacements})
+
+    owners = [
+        getattr(sys.modules.get(function.__module__), function.__qualname__.partition(".")[0], None)
+        for function in filter(inspect.isfunction, operators.registered)
+    ]
+    classes = {base for kind in set(map(type, objects)) for base in kind.__mro__}
+    for kind in classes.union(filter(inspect.isclass, owners)):
+        for name, old in list(vars(kind).items()):
+            if new := replacements.get(id(old.__func__ if isinstance(old, staticmethod) else old)):
+                setattr(kind, name, new if inspect.isfunction(old) else staticmethod(new))
 
 
 def replace(

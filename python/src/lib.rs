@@ -10,6 +10,7 @@ use flopgate_schemas::layer_map::{LayerMap, ValidRows};
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyDict;
 
 /// Runs one command line and returns its exit code.
 #[pyfunction]
@@ -40,6 +41,17 @@ fn save_output(
             .collect(),
     };
     output.save(&folder).map_err(|error| PyOSError::new_err(error.to_string()))
+}
+
+/// Those of `holders` that have an attribute whose `id` is among `ids`. A process has some 100,000 attributes.
+#[pyfunction]
+fn holding<'py>(holders: Vec<Bound<'py, PyAny>>, ids: Vec<usize>) -> Vec<Bound<'py, PyAny>> {
+    let holds = |holder: &Bound<'py, PyAny>| {
+        let names =
+            holder.getattr(pyo3::intern!(holder.py(), "__dict__")).ok()?.cast_into::<PyDict>().ok()?;
+        names.iter().find(|(_, value)| ids.contains(&(value.as_ptr() as usize)))
+    };
+    holders.into_iter().filter(|holder| holds(holder).is_some()).collect()
 }
 
 /// A layer map; without a name, one that changes nothing.
@@ -77,5 +89,5 @@ mod native {
     #[pymodule_export]
     use super::ledger::PyLedger;
     #[pymodule_export]
-    use super::{Map, main, save_output};
+    use super::{Map, holding, main, save_output};
 }
