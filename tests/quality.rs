@@ -158,7 +158,7 @@ fn containers_pair_by_index_and_never_pass_when_short_or_cut() {
 fn variable_rates_rotation_and_colour_tags_are_respected() {
     let sandbox = Sandbox::new();
     sandbox.ffmpeg(&format!(
-        "{PATTERN}:duration=1 -vf select=mod(n\\\\,4) -vsync vfr -pix_fmt yuv420p uneven.mp4"
+        "{PATTERN}:duration=1 -vf select=mod(n\\\\,4) -fps_mode vfr -pix_fmt yuv420p uneven.mp4"
     ));
     sandbox.json(0, "inspect uneven.mp4 --no-audio --frames 18");
 
@@ -394,7 +394,7 @@ fn no_part_of_a_clip_is_passed_over_in_silence() {
         format!("{clip} -f lavfi -i sine=duration=1 -c:v ffv1 -c:a pcm_s16le a.mkv"),
         "-i a.mkv -itsoffset 0.5 -i a.mkv -map 0:v -map 1:a -c copy late.mkv".into(),
         "-i a.mkv -map 0:v -map 0:a -map 0:a -c copy tracks.mkv".into(),
-        "-i a.mkv -vf setpts=N*N/24/TB -vsync passthrough -c:v ffv1 -c:a copy slow.mkv".into(),
+        "-i a.mkv -vf setpts=N*N/24/TB -fps_mode passthrough -c:v ffv1 -c:a copy slow.mkv".into(),
         format!("{clip} -vf format=rgba,colorchannelmixer=aa=0.5 -c:v png clear.mov"),
         format!("{clip} -vf format=rgba -c:v png opaque.mov"),
         "-i opaque.mov -pix_fmt rgb24 -c:v png plain.mov".into(),
@@ -431,7 +431,7 @@ fn a_copy_in_another_container_is_the_same_clip() {
     let tagged = "-frames:v 124 -pix_fmt yuv420p -colorspace bt709 -preset ultrafast -movflags faststart";
     sandbox.ffmpeg(&format!("{PATTERN} {tagged} a.mp4"));
     sandbox.ffmpeg(&format!(
-        "{PATTERN}:duration=2 -vf select=mod(n\\\\,4) -vsync vfr -pix_fmt yuv420p uneven.mp4"
+        "{PATTERN}:duration=2 -vf select=mod(n\\\\,4) -fps_mode vfr -pix_fmt yuv420p uneven.mp4"
     ));
     for (from, to) in
         [("a.mp4", "b.mkv"), ("b.mkv", "back.mp4"), ("a.mp4", "b.avi"), ("uneven.mp4", "uneven.mkv")]
