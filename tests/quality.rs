@@ -380,6 +380,8 @@ fn no_part_of_a_folder_is_passed_over_in_silence() {
     sandbox.run("quality pictures-a pictures-b").expect(1, "psnr_db");
     sandbox.run("quality named-a named-b").expect(2, "output.mp4: is not read");
     sandbox.run("quality pictures-a pictures-b --picture pictures-b/1.png").expect(2, "inside one");
+    sandbox.write("gray-b/notes/kept.csv", "kept");
+    sandbox.run("quality gray-a gray-b --per-frame gray-b/notes/kept.csv").expect(2, "inside one");
     sandbox.write("gray-a/latents.npy", "");
     sandbox.run("quality gray-a gray-a").expect(0, "latents.npy in gray-a");
     sandbox.run("quality gray-a gray-a --min spectral_cosine=0.99").expect(4, "no sound");

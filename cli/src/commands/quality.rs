@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use flopgate_quality::{Comparison, Hints, Options, PRESETS, SsimVariant, Thresholds, compare, side_by_side};
 use flopgate_report::views;
+use flopgate_schemas::contract::beside;
 use flopgate_schemas::settings::finite;
 use flopgate_schemas::{Checks, Error, Judgement, Result, Verdict};
 use schemars::JsonSchema;
@@ -148,12 +149,13 @@ impl Quality {
         self.per_frame.iter().try_for_each(|path| check_replaceable(path, "csv"))?;
         self.picture.iter().try_for_each(|path| check_replaceable(path, "png"))?;
         for written in self.per_frame.iter().chain(&self.picture) {
+            let [file, folder] =
+                [written, &beside(written, Path::new("."))].map(|path| path.canonicalize().ok());
             // A new picture in a folder of frames would become one of them.
-            let places = [written.clone(), Path::new(".").join(written).with_file_name("")];
-            let mut places = places.iter().filter_map(|place| place.canonicalize().ok());
-            if places
-                .any(|place| pair.iter().any(|input| input.canonicalize().is_ok_and(|input| input == place)))
-            {
+            let harms = |input: PathBuf| {
+                file.as_ref().is_some_and(|file| file.starts_with(&input)) || folder == Some(input)
+            };
+            if pair.iter().filter_map(|input| input.canonicalize().ok()).any(harms) {
                 return Err(Error::at(written, "is one of the inputs, or inside one; choose another name"));
             }
         }
