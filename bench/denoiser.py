@@ -47,5 +47,5 @@ def run(scratch: Path) -> Iterator[Result]:
         work = f"Denoise, {_flopgate('count', *job)['used_length']:,} rows of {hidden}"
         other = ["--versus", str(diffusers), "--allow", "hardware,declaration,config.device"]
         yield _race(work, job, "diffusers", other, scratch / f"{hidden}-diffusers")
-        alone = ["--tp", "2", "--versus", "tp=1", "--allow", "parallelism,hardware"]
+        alone = ["--tp", "2", "--versus", "tp=1", "--allow", "parallelism"]
         yield _race(f"{work}, TP2", job, "flopgate at TP1", alone, scratch / f"{hidden}-tp")

@@ -142,16 +142,17 @@ class CallCounter(Counter):
         return declared or (None if target is None or not self._target_rows else [self._target_rows[target]])
 
     def _book(self, shapes: Sequence[Shape]) -> None:
-        super()._book(shapes)
-        work = self._ledger.take()
         if not self._stack or not self.calls:
-            _add(self._outside, work if self._is_denoising() else [])
+            if self._is_denoising():
+                super()._book(shapes)
+                _add(self._outside, self._ledger.take())
             return
+        super()._book(shapes)
         # By its path too, since a block whose `forward` is called directly is not on the stack.
         parents = accumulate(self._stack[-1].split("."), "{}.{}".format)
         block = next((path for path in (*self._stack, *parents) if path in self._block_paths), None)
         call = self.calls[-1]
-        _add(call.work.setdefault(block, {}), work)
+        _add(call.work.setdefault(block, {}), self._ledger.take())
         if block is not None:
             call.modules.setdefault(block, []).append(self._stack[-1])
 

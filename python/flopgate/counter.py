@@ -140,12 +140,16 @@ class Counter:
         #: The attention backends that really ran.
         self.backends: list[str] = []
 
+    def _layer(self, module: str, is_attention: bool) -> str:
+        """The name under which a module's work is booked."""
+        return self._map.translate(f"{module}.attention".lstrip(".") if is_attention else module or "model")
+
     def _check_patterns(self) -> None:
         """A misspelt pattern would count padding or copies as useful."""
         names = set()
         for path in self._paths.values() if self._valid or self._replicated else ():
-            for own in (layer_name(path) or "model", f"{layer_name(path)}.attention".lstrip(".")):
-                names |= {self._map.translate(own) + half for half in ("", "_A", "_B")}
+            for is_attention in (False, True):
+                names |= {self._layer(layer_name(path), is_attention) + half for half in ("", "_A", "_B")}
         for pattern in (*self._valid, *self._replicated):
             if not any(fnmatchcase(name, pattern) for name in names):
                 raise ValueError(f"the pattern `{pattern}` matches no layer of the model")
@@ -275,8 +279,7 @@ class Counter:
             (self._is_whole[path] for path in reversed(self._stack) if path in self._is_whole), False
         )
         for shape in shapes:
-            own = f"{module}.attention".lstrip(".") if isinstance(shape, Attention) else module or "model"
-            layer = self._map.translate(own)
+            layer = self._layer(module, isinstance(shape, Attention))
             # The two halves of an adapter share a name, but only A may be replicated.
             half = layer + adapter_half
             declared = self._map.is_replicated(layer) or any(

@@ -70,8 +70,7 @@ def kept_pairs(mask: Tensor | None, scores: int) -> int | None:
     if mask is None or mask.is_meta or type(mask) not in (Tensor, torch.nn.Parameter) or mask.numel() == 0:
         return None
     # Softmax ignores an offset that all scores share.
-    top = 0.0 if mask.dtype == torch.bool else min(float(mask.detach().max()), 0.0)
-    kept = mask if mask.dtype == torch.bool else mask > top - 1e3
+    kept = mask if mask.dtype == torch.bool else mask > min(float(mask.detach().max()), 0.0) - 1e3
     return int(kept.count_nonzero()) * scores // mask.numel()
 
 

@@ -1,10 +1,12 @@
 //! SHA-256 digests, as lower-case hex.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
+
+use crate::{Error, Result};
 
 /// The digest of bytes in memory.
 pub fn of_bytes(bytes: &[u8]) -> String {
@@ -12,11 +14,12 @@ pub fn of_bytes(bytes: &[u8]) -> String {
 }
 
 /// The digest of a file of any size.
-pub fn of_file(path: &Path) -> io::Result<String> {
-    let mut reader = BufReader::with_capacity(1 << 18, File::open(path)?);
+pub fn of_file(path: &Path) -> Result<String> {
+    let unreadable = |error| Error::at(path, error);
+    let mut reader = BufReader::with_capacity(1 << 18, File::open(path).map_err(unreadable)?);
     let mut hasher = Sha256::new();
     loop {
-        let chunk = reader.fill_buf()?;
+        let chunk = reader.fill_buf().map_err(unreadable)?;
         if chunk.is_empty() {
             return Ok(hex::encode(hasher.finalize()));
         }

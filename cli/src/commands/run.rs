@@ -99,10 +99,10 @@ impl Run {
     pub fn run(self, output: &Output) -> Result<u8> {
         let contract = self.contract()?;
         let runs = Protocol::timed_runs(contract.engine.runs)?;
-        self.quality.thresholds()?;
         if !self.versus.is_empty() {
             return self.run_pair(contract, runs, output);
         }
+        self.quality.thresholds()?;
         if self.targets.is_set() {
             return Err(Error::usage(
                 "latency targets, --stage and --allow need a second engine; give --versus",

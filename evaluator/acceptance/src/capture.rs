@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use flopgate_schemas::contract::beside;
 use flopgate_schemas::directory::{CAPTURED, Directory, RUN, VIDEO};
 use flopgate_schemas::json::{Difference, differences};
 use flopgate_schemas::record::{Declaration, Provenance, Run};
-use flopgate_schemas::{Checks, Error, GateStatus, Result, Rule, fingerprint};
+use flopgate_schemas::{Checks, GateStatus, Result, Rule, fingerprint};
 use serde_json::{Value, json};
 
 use crate::Evidence;
@@ -18,10 +19,6 @@ pub const BINDING: Rule = Rule {
     help: "Measure with --with-capture, or capture with exactly the flags and code that were timed.",
 };
 
-fn digest(path: &Path) -> Result<String> {
-    fingerprint::of_file(path).map_err(|error| Error::at(path, error))
-}
-
 /// The record of the capture in `folder`, if it has one, after checking its files against their digests.
 pub fn verify_capture(folder: &Path) -> Result<Option<Run>> {
     let directory = Directory::open(folder)?;
@@ -32,7 +29,7 @@ pub fn verify_capture(folder: &Path) -> Result<Option<Run>> {
     let due = CAPTURED.into_iter().filter(|_| run.format_version.is_some());
     let unlisted = due.filter(|name| !run.captured_sha256.contains_key(*name));
     for name in run.captured_sha256.keys().map(String::as_str).chain(unlisted) {
-        let found = directory.file(name)?.as_deref().map(digest).transpose()?;
+        let found = directory.file(name)?.as_deref().map(fingerprint::of_file).transpose()?;
         if found.as_ref() != run.captured_sha256.get(name) {
             let cause = if found.is_some() { "is not the file that the capture wrote" } else { "is missing" };
             return Err(BINDING.error(folder.join(name).display(), "", cause).into());
@@ -73,12 +70,12 @@ fn origin(evidence: &Evidence, media: &Path) -> Result<Option<Vec<Difference>>> 
         }
         return Ok(verify_capture(media)?.map(of_record));
     }
-    let own = digest(media)?;
+    let own = fingerprint::of_file(media)?;
     let mut clips = evidence.runs().iter().filter_map(|request| request.run.quality()?.1.sha256.as_ref());
     if clips.any(|clip| *clip == own) {
         return Ok(Some(Vec::new()));
     }
-    let record = Directory::open(&Path::new(".").join(media).with_file_name(""))?.json::<Run>(RUN)?;
+    let record = Directory::open(&beside(media, Path::new(".")))?.json::<Run>(RUN)?;
     Ok(record.filter(|run| run.captured_sha256.values().any(|listed| *listed == own)).map(of_record))
 }
 

@@ -229,7 +229,7 @@ impl Recorded {
         let run = parse_versioned(&bytes, &file)?;
         let log = directory.bytes(&inside(TELEMETRY))?.map(|bytes| Log::parse(&bytes, &inside(TELEMETRY)));
         let video = directory.file(&inside(VIDEO))?;
-        let digest = video.map(|path| fingerprint::of_file(&path).map_err(|error| Error::at(&path, error)));
+        let digest = video.map(|path| fingerprint::of_file(&path));
         Ok(Self {
             run,
             log: log.transpose()?,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use flopgate_acceptance::{Evidence, Summary};
 use flopgate_counters::h3::{AUDIO_SHIFT, Architecture, Workflow};
-use flopgate_schemas::record::{AdapterMode, TextPath};
+use flopgate_schemas::record::{AdapterMode, CacheConfig, TextPath};
 use serde_json::{Map, Value, json};
 
 use crate::{Cell, Row};
@@ -26,7 +26,7 @@ pub(crate) fn settings(evidence: &Evidence, summary: &Summary) -> Value {
         "option": config.options, "runs": evidence.runs().len(),
         "sparse_top_k": config.attention_algorithm().1,
         "cache": cache,
-        "cache_threshold": cache_config.and_then(|cache| cache.residual_diff_threshold.or(cache.rel_l1_thresh)),
+        "cache_threshold": cache_config.and_then(CacheConfig::threshold),
         "width": sampling.width, "height": sampling.height, "frames": sampling.requested_frames(), "fps": sampling.fps,
         "steps": sampling.num_inference_steps, "seed": sampling.seed, "prompt": run.request.prompt,
         "video_shift": extra.flow_shift.or(workflow.map(|workflow| workflow.video_shift)),
@@ -68,12 +68,8 @@ impl<'a> Wanted<'a> {
         let mut workload = cell.contract.workload.clone();
         // A workflow means its own schedule: two steps are no stand-in for fifty.
         if let Some(workflow) = workload.workflow.as_deref().and_then(Workflow::named) {
-            let bypassed = *workload.lora_scale.get_or_insert(1.0) == 0.0;
-            let sampled = if bypassed { Workflow::base() } else { workflow };
+            workload = workload.scheduled(workflow);
             workload.workflow = Some(workflow.name.into());
-            workload.steps.get_or_insert(sampled.positions.api_steps() as u32);
-            workload.video_shift.get_or_insert(sampled.video_shift);
-            workload.audio_shift.get_or_insert(AUDIO_SHIFT);
         }
         let parts = [json!(workload), json!(cell.contract.engine), json!(cell.contract.outside)];
         let keys = parts.iter().filter_map(Value::as_object).flatten();
@@ -86,8 +82,9 @@ impl<'a> Wanted<'a> {
             (&self.cell.contract.engine, Path::new(&row.measurement).ends_with(&self.cell.name));
         let Some(found) = row.settings.as_object() else { return has_name };
         let fold = |text: &str| text.to_lowercase().replace('-', "_");
+        let is_told_apart = |key: &String| has_name || !self.cell.axes.contains(key);
         let agrees = |(key, wanted): (&String, &Value)| match (key.as_str(), wanted, found.get(key)) {
-            (_, _, None) => has_name || !self.cell.axes.contains(key),
+            (_, _, None) => is_told_apart(key),
             // A worker may cache or skip tiles of its own accord. Otherwise such a run is no stand-in for a plain one.
             ("cache" | "sparse_top_k", Value::Null, _)
                 if has_name && !self.cell.contract.outside.command.is_empty() =>
@@ -99,12 +96,11 @@ impl<'a> Wanted<'a> {
                 found.is_null() || engine.attention.as_deref() == Some("FASTVIDEO_VSA")
             }
             (_, Value::Null, _) => true,
-            ("attention", auto, _) if auto == "auto" => has_name || !self.cell.axes.contains(key),
+            ("attention", auto, _) if auto == "auto" => is_told_apart(key),
             ("runs", wanted, Some(found)) => found.as_u64() >= wanted.as_u64(),
             // The same file lies elsewhere on another host.
             ("adapter", Value::String(wanted), Some(Value::String(found))) => {
-                Path::new(wanted).file_name() == Path::new(found).file_name()
-                    && (has_name || !self.cell.axes.contains(key))
+                Path::new(wanted).file_name() == Path::new(found).file_name() && is_told_apart(key)
             }
             ("model", Value::String(name), Some(own)) => {
                 own == name

@@ -13,6 +13,7 @@ use flopgate_schemas::{
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::side::MEASUREMENT;
 use crate::{ComparePolicy, FieldChange, Side, interval, matching, peers};
 
 const MIN_REDUCTION: Rule = Rule {
@@ -112,14 +113,18 @@ impl Loaded {
                 "is one side; give the baseline's directory and then the candidate's",
             ));
         }
-        let mut has_peer = false;
+        let mut results = None;
         for (side, path) in paths.iter().cycle().take(2).enumerate() {
-            match peers::read(path, selection)?.inspect(|_| has_peer = true) {
+            // A file that holds both sides is read once.
+            if side < paths.len() {
+                results = peers::read(path, selection)?;
+            }
+            match results.clone() {
                 Some(found) => loaded.add_peer(path, found, side, paths.len() == 1, selection)?,
                 None => loaded.add_measurement(path, side)?,
             }
         }
-        if !has_peer && *selection != Selection::default() {
+        if loaded.sides.iter().all(|side| side.source == MEASUREMENT) && *selection != Selection::default() {
             return Err(Error::usage(
                 "--baseline, --candidate, --case and the columns choose within another tool's file; \
                 of measurements, give the two directories themselves",

@@ -16,6 +16,9 @@ pub(crate) const USABLE: Rule = Rule {
     help: "Run the benchmark again, and look at its log.",
 };
 
+/// The source of a side that is no other tool's file.
+pub(crate) const MEASUREMENT: &str = "measurement";
+
 /// One engine's times.
 #[derive(Debug, Clone, Default, Serialize, JsonSchema)]
 pub struct Side {
@@ -133,7 +136,7 @@ impl Side {
         };
         Ok(Self {
             name: name.into(),
-            source: "measurement",
+            source: MEASUREMENT,
             model: Some(summary.model.to_string()),
             request: Some(first.request.sampling.to_string()),
             hardware: Some(first.hardware()),

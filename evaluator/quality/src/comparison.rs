@@ -290,7 +290,7 @@ impl Judge<'_> {
         if !(self.same("sample rate", [a.rate, b.rate]) & self.same("channels", [a.channels, b.channels])) {
             return Ok(());
         }
-        let [ours, theirs] = [a, b].map(|sound| sound.delay.unwrap_or_default());
+        let [ours, theirs] = [a.delay, b.delay];
         if ours[0].max(theirs[0]) > ours[1].min(theirs[1]) + 2e-3 {
             self.same(
                 "sound after the first frame",

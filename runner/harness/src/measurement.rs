@@ -171,9 +171,7 @@ impl Subject<'_> {
                 _ => {}
             }
             for name in CAPTURED.into_iter().filter(|name| folder.join(name).is_file()) {
-                let path = folder.join(name);
-                let digest = fingerprint::of_file(&path).map_err(|error| Error::at(&path, error))?;
-                run.captured_sha256.insert(name.into(), digest);
+                run.captured_sha256.insert(name.into(), fingerprint::of_file(&folder.join(name))?);
             }
             if run.captured_sha256.is_empty() {
                 return Err(Error::at(&folder, format!("the engine wrote none of {}", CAPTURED.join(", "))));

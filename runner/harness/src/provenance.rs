@@ -1,8 +1,8 @@
 //! Fingerprints of the software that ran.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{fs, io};
 
 use flopgate_schemas::contract::beside;
 use flopgate_schemas::json::UniqueMap;
@@ -20,7 +20,7 @@ pub fn of_flopgate() -> Provenance {
 pub fn digests<P: AsRef<Path>>(files: impl IntoIterator<Item = P>) -> Result<UniqueMap<String>> {
     let digest = |file: &PathBuf| {
         let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok((name, of_tree(file).map_err(|error| Error::at(file, error))?))
+        Ok((name, of_tree(file)?))
     };
     let files: Vec<_> = files.into_iter().map(|file| file.as_ref().to_owned()).collect();
     Ok(files.par_iter().map(digest).collect::<Result<Vec<_>>>()?.into_iter().collect())
@@ -68,7 +68,7 @@ pub fn checkpoints(lock: &Path) -> Result<UniqueMap<String>> {
             .ok_or_else(|| Error::at(lock, format!("`{line}` is not a SHA-256 and a file")))?;
         let name = name.trim_start_matches([' ', '\t', '*']);
         let path = beside(lock, Path::new(name));
-        match fingerprint::of_file(&path).map_err(|error| Error::at(&path, error))? {
+        match fingerprint::of_file(&path)? {
             found if found.eq_ignore_ascii_case(expected) => Ok((name.to_owned(), found)),
             found => {
                 Err(Error::at(&path, format!("has SHA-256 {found}, but {} locks {expected}", lock.display())))
@@ -84,11 +84,12 @@ pub fn checkpoints(lock: &Path) -> Result<UniqueMap<String>> {
 }
 
 /// The digest of a file, or of the names and digests of everything in a folder but caches.
-fn of_tree(path: &Path) -> io::Result<String> {
+fn of_tree(path: &Path) -> Result<String> {
     if !path.is_dir() {
         return fingerprint::of_file(path);
     }
-    let mut entries: Vec<_> = path.read_dir()?.collect::<io::Result<_>>()?;
+    let mut entries: Vec<fs::DirEntry> =
+        path.read_dir().and_then(Iterator::collect).map_err(|error| Error::at(path, error))?;
     entries.retain(|entry| {
         entry.file_name() != "__pycache__"
             && !entry.file_name().as_encoded_bytes().starts_with(b".")
@@ -98,5 +99,5 @@ fn of_tree(path: &Path) -> io::Result<String> {
     let lines = entries
         .iter()
         .map(|entry| Ok(format!("{}  {}\n", of_tree(&entry.path())?, entry.file_name().display())));
-    Ok(fingerprint::of_bytes(lines.collect::<io::Result<String>>()?.as_bytes()))
+    Ok(fingerprint::of_bytes(lines.collect::<Result<String>>()?.as_bytes()))
 }

@@ -13,7 +13,6 @@ pub(crate) const UNNAMED: &str = "unnamed";
 const DEFAULT_TIMEOUT_SECONDS: f64 = 3600.0;
 /// Width, height and frames for a model that flopgate does not know: small, and valid for most.
 const DEFAULT_SIZE: [u32; 3] = [256, 192, 21];
-const DEFAULT_STEPS: u32 = 4;
 
 /// A contract for an outside engine, with every default filled in.
 #[derive(Debug, Clone)]
@@ -66,7 +65,7 @@ impl Remote {
                     lora_path,
                     ..Config::default()
                 };
-                (config, workload.request(DEFAULT_SIZE, DEFAULT_STEPS)?, None)
+                (config, workload.request(DEFAULT_SIZE)?, None)
             }
         };
         contract.engine.configure(&mut config)?;

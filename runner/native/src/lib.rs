@@ -56,7 +56,7 @@ impl Native {
             return Err(Error::usage(format!("the built-in engine runs at most {MAX_RANKS} ranks")));
         }
         if let (Some(path), Some(declared)) = (&engine.inputs, &mut setup.request.seeded_inputs) {
-            declared.sha256 = Some(fingerprint::of_file(path).map_err(|error| Error::at(path, error))?);
+            declared.sha256 = Some(fingerprint::of_file(path)?);
         }
         if inputs.is_some() || workload.ref_video_rows.or(workload.ref_audio_rows).is_some() {
             Inputs::new(setup.architecture(), &setup.request, &setup.h3, inputs.as_ref())?;

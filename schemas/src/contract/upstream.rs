@@ -108,7 +108,7 @@ pub(super) fn read(path: &Path) -> Result<Contract> {
         attention: Some(config.attention_backend),
         runs: declared.map(|declared| declared.measured_runs).filter(|&runs| runs > 0),
         cache,
-        cache_threshold: thresholds.residual_diff_threshold.or(thresholds.rel_l1_thresh),
+        cache_threshold: thresholds.threshold(),
         sparse_top_k: config.sparse_top_k,
         ..EngineOptions::default()
     };

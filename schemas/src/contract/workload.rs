@@ -18,6 +18,8 @@ use crate::{Error, Result};
 
 /// The length of upstream's benchmark prompt.
 const DEFAULT_TEXT_TOKENS: u32 = 97;
+/// For a model that has no workflow to say.
+const DEFAULT_STEPS: u32 = 4;
 const DEFAULT_PROMPT: &str =
     "A paper boat drifts across a shallow pond in daylight, with the sound of water.";
 
@@ -134,8 +136,21 @@ impl Workload {
         }
     }
 
-    /// The request, with `size` (width, height, frames) and `steps` as defaults.
-    pub fn request(&self, size: [u32; 3], steps: u32) -> Result<Request> {
+    /// This workload, with what it leaves open of its schedule taken from `workflow`.
+    pub fn scheduled(&self, workflow: &Workflow) -> Self {
+        let scale = self.lora_scale.unwrap_or(1.0);
+        let sampled = if scale == 0.0 { Workflow::base() } else { workflow };
+        Self {
+            lora_scale: Some(scale),
+            steps: self.steps.or(Some(sampled.positions.api_steps() as u32)),
+            video_shift: self.video_shift.or(Some(sampled.video_shift)),
+            audio_shift: self.audio_shift.or(Some(AUDIO_SHIFT)),
+            ..self.clone()
+        }
+    }
+
+    /// The request, with `size` (width, height, frames) as the default.
+    pub fn request(&self, size: [u32; 3]) -> Result<Request> {
         let prompt = self.prompt.clone().unwrap_or_else(|| DEFAULT_PROMPT.into());
         if prompt.trim().is_empty() {
             return Err(Error::usage("the prompt cannot be blank"));
@@ -145,7 +160,7 @@ impl Workload {
             height: self.height.unwrap_or(size[1]),
             num_frames: self.frames.unwrap_or(size[2]),
             fps: self.fps.unwrap_or(FPS as u32),
-            num_inference_steps: self.steps.unwrap_or(steps),
+            num_inference_steps: self.steps.unwrap_or(DEFAULT_STEPS),
             seed: self.seed.unwrap_or(42),
             num_outputs_per_prompt: 1,
             quality: None,
@@ -185,9 +200,8 @@ impl Workload {
             model.architecture = model.architecture.dense();
         }
 
-        let sampled = if scale == 0.0 { Workflow::base() } else { workflow };
         let size = if model.architecture.is_released() { [1344, 768, 243] } else { [256, 192, 22] };
-        let mut request = self.request(size, sampled.positions.api_steps() as u32)?;
+        let mut request = self.scheduled(workflow).request(size)?;
         let inputs = SeededInputs {
             text_tokens: self.text_tokens.unwrap_or(DEFAULT_TEXT_TOKENS),
             keyframes: self.keyframes.unwrap_or(0),
@@ -199,10 +213,7 @@ impl Workload {
         };
         let task = inputs.task();
         request.seeded_inputs = Some(inputs);
-        let extra = &mut request.sampling.extra_args;
-        extra.task = Some(task);
-        extra.flow_shift.get_or_insert(sampled.video_shift);
-        extra.audio_flow_shift.get_or_insert(AUDIO_SHIFT);
+        request.sampling.extra_args.task = Some(task);
         let h3 = H3Request::new(&request, workflow, task).map_err(Error::usage)?;
 
         let ranks = self.tp.unwrap_or(1);

@@ -132,6 +132,13 @@ pub struct CacheConfig {
     pub scm_steps_mask_policy: Option<String>,
 }
 
+impl CacheConfig {
+    /// What `--cache-threshold` sets, under either algorithm's name for it.
+    pub fn threshold(&self) -> Option<f64> {
+        self.residual_diff_threshold.or(self.rel_l1_thresh)
+    }
+}
+
 /// The geometry of block-sparse attention.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SparseConfig {

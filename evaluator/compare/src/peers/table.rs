@@ -26,6 +26,7 @@ pub fn read(rows: &[Row], selection: &Selection) -> Result<Vec<Side>, String> {
     let is_chosen =
         |row: &&Row| case.as_ref().is_none_or(|case| case_of(row).is_some_and(|own| super::same(&own, case)));
     let chosen: Vec<_> = rows.iter().filter(is_chosen).collect();
+    // Only the names of the other cases are handed on, for the error that lists them.
     if chosen.is_empty() && case.is_some() {
         return Ok(rows
             .iter()

@@ -113,7 +113,7 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
     };
     let sound = sound.map(|stream| {
         let (padded, due, path) = (stream.is_lossy(), probe.seconds_due(stream), path.to_owned());
-        let delay = pictures.map(|pictures| probe.delay(pictures, stream));
+        let delay = pictures.map_or([0.0; 2], |pictures| probe.delay(pictures, stream));
         let open = move || {
             let sound = Sound { padded, delay, ..wav::open(&scratch.path().join(SOUND))? };
             match sound.length as f64 / f64::from(sound.rate) {
@@ -150,7 +150,7 @@ impl Decoder {
         #[cfg(target_os = "linux")]
         let _ = rustix::pipe::fcntl_setpipe_size(&pipe, 1 << 20);
         let (fps, fps_error) = probe.fps(stream).unzip();
-        let (declared_frames, due) = (stream.declared_frames(), probe.frames_due(stream));
+        let (declared_frames, due) = (stream.declared_frames(), probe.frames_due(stream, fps));
         let (format, size) = (pixels.format, pixels.bytes());
 
         let (mut decoded, mut is_over) = (0, false);

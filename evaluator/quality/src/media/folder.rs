@@ -30,11 +30,11 @@ fn frames(path: &Path, hints: &Hints) -> Result<Option<Video>> {
 
 pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
     let directory = Directory::open(path)?;
-    let (mut media, mut read) = (Media::default(), FRAMES);
+    let (mut media, mut frames_file) = (Media::default(), None);
     if let Some(file) = directory.file(FRAMES)? {
-        media.video = frames(&file, hints)?;
+        (media.video, frames_file) = (frames(&file, hints)?, Some(FRAMES));
     } else if let Some(clip) = directory.file(VIDEO)? {
-        (media, read) = (Media::open(&clip, hints)?, VIDEO);
+        (media, frames_file) = (Media::open(&clip, hints)?, Some(VIDEO));
     } else {
         media.video = images::in_folder(path)?.map(images::open).transpose()?;
     }
@@ -56,7 +56,7 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
     for entry in path.read_dir().map_err(|error| Error::at(path, error))? {
         let entry = entry.map_err(|error| Error::at(path, error))?;
         let (name, other) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        if name.starts_with('.') || [read, AUDIO, LATENTS].contains(&&*name) {
+        if name.starts_with('.') || [frames_file, Some(AUDIO), Some(LATENTS)].contains(&Some(&name)) {
             continue;
         }
         let kind = extension(&other);
@@ -68,7 +68,7 @@ pub fn open(path: &Path, hints: &Hints) -> Result<Media> {
             );
             return Err(Error::at(&other, format!("{cause}; give it directly")));
         }
-        if images::is_picture(&name) && path.join(read).exists() {
+        if images::is_picture(&name) && frames_file.is_some() {
             media.unread.push("the pictures".into());
         }
         media.unread.extend((has_frames || OTHER_MEDIA.contains(&&*kind)).then_some(name));

@@ -90,7 +90,7 @@ pub struct Sound {
     /// Whether a codec may have added samples at either end.
     pub padded: bool,
     /// The least and the most seconds by which its container may start it after the frames.
-    pub delay: Option<[f64; 2]>,
+    pub delay: [f64; 2],
     pub read: Box<dyn Fn(Range<usize>) -> Result<Channels> + Send + Sync>,
 }
 

@@ -70,7 +70,6 @@ pub struct Stream {
 }
 
 /// How frames come out of the decoder.
-#[derive(Clone)]
 pub struct Pixels {
     pub format: Format,
     /// ffmpeg's name for it.
@@ -96,6 +95,11 @@ impl Probe {
     /// ffmpeg 5.1 brought `-fps_mode`, and later versions dropped `-vsync`.
     pub fn is_recent(&self) -> bool {
         self.library_versions.iter().any(|library| library.name == "libavformat" && library.major >= 60)
+    }
+
+    /// MP4 or MOV, which can have edit lists.
+    fn is_mov(&self) -> bool {
+        self.format.format_name.starts_with("mov")
     }
 
     fn packets(&self, stream: &Stream) -> impl Iterator<Item = &Packet> + Clone {
@@ -156,7 +160,7 @@ impl Probe {
     /// Without an edit list, the start of the frames holds their reordering, and that of the sound its codec's delay.
     pub fn delay(&self, pictures: &Stream, sound: &Stream) -> [f64; 2] {
         let first = |stream| self.packets(stream).next().and_then(|packet| packet.pts.zip(packet.dts));
-        let is_mov = self.format.format_name.starts_with("mov");
+        let is_mov = self.is_mov();
         let reordering =
             first(pictures).filter(|&(_, decoded)| is_mov && decoded >= 0).zip(ratio(&pictures.time_base));
         let reordering =
@@ -172,19 +176,18 @@ impl Probe {
         [stated, stated + reordering + priming]
     }
 
-    /// The fewest frames that must decode for the file to be whole.
-    pub fn frames_due(&self, stream: &Stream) -> u64 {
+    /// The fewest frames that must decode for the file to be whole, given its average rate.
+    pub fn frames_due(&self, stream: &Stream, fps: Option<f64>) -> u64 {
         let (Some(declared), Ok(seconds)) = (stream.declared_frames(), stream.duration.parse::<f64>()) else {
             return 0;
         };
         let stated = ratio(&stream.avg_frame_rate).unwrap_or(0.0);
         // An edit list honestly hides frames, and shortens the duration with them. AVI counts empty frames.
-        let plays_all =
-            self.format.format_name.starts_with("mov") && (seconds * stated).round() as u64 == declared;
+        let plays_all = self.is_mov() && (seconds * stated).round() as u64 == declared;
         if plays_all && (self.packets(stream).count() as u64) < declared {
             return declared;
         }
-        declared.min((seconds * stated.min(self.fps(stream).unwrap_or_default().0) - 1.5) as u64)
+        declared.min((seconds * stated.min(fps.unwrap_or(0.0)) - 1.5) as u64)
     }
 
     /// The length of a sound by its timestamps, or by a header that states it. Other lengths are ffprobe's guesses.

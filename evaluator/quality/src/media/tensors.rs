@@ -292,7 +292,7 @@ fn sound(array: Array, hints: &Hints) -> Result<Sound> {
         channels,
         length,
         padded: false,
-        delay: None,
+        delay: [0.0; 2],
         read: Box::new(read),
     })
 }

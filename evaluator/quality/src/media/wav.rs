@@ -85,7 +85,7 @@ fn samples(stored: std::sync::Arc<Stored>, description: &[u8], start: u64, size:
         channels,
         length: size as usize / stride,
         padded: false,
-        delay: None,
+        delay: [0.0; 2],
         read: Box::new(read),
     })
 }
